@@ -16,8 +16,8 @@ import pandas as pd
 
 from moesim.accuracy.validation.llama_runs import LlamaRuns
 from moesim.accuracy.validation.reading import read_measurements
-from moesim.plan.forecast import corrected, covariance, prior, setup_of
-from moesim.plan.speed import Times, Work, seconds, work
+from moesim.plan.one_machine.prediction import corrected, covariance, prior, setup_of
+from moesim.plan.one_machine.speed import Times, Work, seconds, work
 from moesim.system.llama_cpp import Measured
 
 BACKENDS = ["cuda", "rocm", "vulkan", "metal", "sycl"]

@@ -15,8 +15,8 @@ from scipy.optimize import least_squares
 
 from moesim.accuracy.validation.llama_runs import Case, LlamaRuns
 from moesim.accuracy.validation.reading import read_measurements
-from moesim.plan.forecast import usual_times
-from moesim.plan.model_file import ModelFile
+from moesim.plan.one_machine.model_file import ModelFile
+from moesim.plan.one_machine.prediction import usual_times
 from moesim.system.cost_table import DISPATCH, ONCE, ROUTER, CostTable, Load
 from moesim.system.costs import Engine
 from moesim.system.formulas import reached

@@ -14,7 +14,7 @@ from moesim.errors import InputError, Taken, located
 from moesim.folder import Folder
 from moesim.plan.fleet.question import Question
 from moesim.plan.fleet.search import Search
-from moesim.report.fleet_plan import DRAWN, NAMES, Answer
+from moesim.report.plans.fleet import DRAWN, NAMES, Answer
 from moesim.study.workers import Workers
 
 _QUANTITIES = {"ttft": (units.TIMES, "2 s"), "tpot": (units.TIMES, "30 ms"), "acceptance": (units.SHARES, "75%")}

@@ -23,7 +23,7 @@ def command(
 
     from moesim.accuracy.validation import RigFit, fit_files
     from moesim.files import write_text
-    from moesim.report.accuracy_plot import fit_lines
+    from moesim.report.validation import fit_lines
     from moesim.scenario.keys import parse_overrides
 
     reserve(out, force, *measured)

@@ -96,7 +96,7 @@ def command(
 
     from moesim.plan.scenario.planning import Planner
     from moesim.plan.scenario.search import Goal
-    from moesim.report.plan import WINNER, describe_miss, describe_plan, plan_names, save_plan
+    from moesim.report.plans.scenario import WINNER, describe_miss, describe_plan, plan_names, save_plan
     from moesim.report.publish import publish
     from moesim.scenario import load_scenario
     from moesim.study.plugins import load_plugins
@@ -121,9 +121,9 @@ def _overrides(changes: list[str]) -> dict[str, Any]:
 
 
 def _one_machine(model: str, as_json: bool, presets: Path | None, **asked: Any) -> None:
-    from moesim.plan.answer import answer
-    from moesim.plan.question import Question
-    from moesim.report import one_machine
+    from moesim.plan.one_machine.answer import answer
+    from moesim.plan.one_machine.question import Question
+    from moesim.report.plans import one_machine
 
     if presets:
         from moesim.scenario.own_presets import read_presets

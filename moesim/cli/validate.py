@@ -27,8 +27,8 @@ def command(
     """Predict measurements of real hardware, and compare. It never fits."""
     from moesim.accuracy.validation import validate
     from moesim.errors import InputError
-    from moesim.report.accuracy_plot import draw_accuracy, validation_lines
     from moesim.report.manifest import our_figures
+    from moesim.report.validation import draw_accuracy, validation_lines
     from moesim.scenario.keys import parse_overrides
     from moesim.tables import write_table
 

@@ -6,7 +6,7 @@ import numpy as np
 import simpy
 from pydantic import Field
 
-from moesim.accuracy.validation.layout import Constant, Layout, Row
+from moesim.accuracy.validation.base import Constant, Layout, Row
 from moesim.engine.fabric import Fabric
 from moesim.engine.traffic import Traffic, ring_bytes
 from moesim.system.deployment import Parallel

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from moesim.accuracy.validation import published, request_log
-from moesim.accuracy.validation.layout import FOLDER
+from moesim.accuracy.validation.base import FOLDER
 from moesim.accuracy.validation.reading import read_measurements, unread_columns
 from moesim.errors import InputError
 from moesim.scenario.own_presets import read_presets

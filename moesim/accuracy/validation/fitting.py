@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
+from moesim.accuracy.validation.base import Constant, Layout
 from moesim.accuracy.validation.comparison import Validation
-from moesim.accuracy.validation.layout import Constant, Layout
 from moesim.accuracy.validation.llama_runs import LlamaRuns
 from moesim.accuracy.validation.reading import LAYOUTS, read_measurements
 from moesim.accuracy.validation.rigs import RigFit, fit_rigs

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from moesim.accuracy.validation.layout import Constant, Layout, Row, bits_of
+from moesim.accuracy.validation.base import Constant, Layout, Row, bits_of
 from moesim.errors import InputError
 from moesim.system.cost_table import DISPATCH, ROUTER, CostTable
 from moesim.system.hardware import Gpu, Hardware

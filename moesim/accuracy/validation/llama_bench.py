@@ -10,9 +10,9 @@ import pandas as pd
 
 from moesim import units
 from moesim.errors import InputError, located
-from moesim.plan.formats import find_quant
-from moesim.plan.gpu_names import dedicated
-from moesim.plan.machine import backend_name
+from moesim.plan.one_machine.gpu_names import dedicated
+from moesim.plan.one_machine.machine import backend_name
+from moesim.plan.one_machine.quants import find_quant
 from moesim.system.model import load_model
 from moesim.system.sources import is_gguf
 from moesim.system.spec import presets

@@ -11,16 +11,16 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveFloat, field_validator
 
-from moesim.accuracy.validation.layout import Layout, Row, attempt
+from moesim.accuracy.validation.base import Layout, Row, attempt
 from moesim.errors import InputError
-from moesim.plan.choice import Wishes, choose
-from moesim.plan.flags import ALL, UBATCH, Flags, overridden
-from moesim.plan.forecast import Speed, forecast
-from moesim.plan.formats import COMMON, KV_TYPES, USUAL, Quant, find_quant, read_quant
-from moesim.plan.gpu_names import find_gpus
-from moesim.plan.machine import MAX_GPUS, SLOT, Machine, assemble
-from moesim.plan.model_file import ModelFile, load_file, quantised
-from moesim.plan.speed import MAX_TOKENS, Run
+from moesim.plan.one_machine.choice import Settings, choose
+from moesim.plan.one_machine.flags import ALL, UBATCH, Flags, overridden
+from moesim.plan.one_machine.gpu_names import find_gpus
+from moesim.plan.one_machine.machine import MAX_GPUS, SLOT, Machine, assemble
+from moesim.plan.one_machine.model_file import ModelFile, load_file, quantised
+from moesim.plan.one_machine.prediction import Speed, predict
+from moesim.plan.one_machine.quants import COMMON, KV_TYPES, USUAL, Quant, find_quant, read_quant
+from moesim.plan.one_machine.speed import MAX_TOKENS, Run
 from moesim.system.llama_cpp import Rig
 from moesim.system.ram import Ram, read_ram
 from moesim.system.sources import is_gguf
@@ -96,7 +96,7 @@ class LlamaRuns(Layout):
         file, machine, flags, run = self.case(row := self.parse(cells))
         if (name := rig_name(row, machine)) in self.presets.get("rigs", {}):
             machine = machine.measured_as(self.once(name, lambda: Rig.model_validate(name, context=self.presets)))
-        return forecast(file, machine, flags, run)
+        return predict(file, machine, flags, run)
 
     def case(self, row: LlamaRun) -> Case:
         """On a usual machine of the row's kind."""
@@ -137,7 +137,7 @@ def _flags(row: LlamaRun, file: ModelFile, machine: Machine, run: Run) -> Flags:
     placed = row.n_cpu_moe.isdecimal() or flags.in_ram(file).any() or flags.overridden
     if placed or file.size - file.embedding < sum(gpu.memory for gpu in machine.gpus):
         return flags
-    fitted = choose(file, machine, Wishes(run.depth + run.tokens, flags.kv_type, flags.ubatch)).flags
+    fitted = choose(file, machine, Settings(run.depth + run.tokens, flags.kv_type, flags.ubatch)).flags
     return replace(flags, cpu_moe=fitted.cpu_moe, gpu_layers=fitted.gpu_layers, split=fitted.split)
 
 

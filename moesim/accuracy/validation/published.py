@@ -11,7 +11,7 @@ import pandas as pd
 import yaml
 
 from moesim import units
-from moesim.accuracy.validation.layout import attempt
+from moesim.accuracy.validation.base import attempt
 from moesim.engine import simulate
 from moesim.scenario import load_scenario
 from moesim.system.deployment import ends

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from moesim.accuracy.validation.base import FOLDER, Layout
 from moesim.accuracy.validation.collectives import Collectives
 from moesim.accuracy.validation.kernels import Kernels
-from moesim.accuracy.validation.layout import FOLDER, Layout
 from moesim.accuracy.validation.llama_bench import is_llama_bench, read_llama_bench
 from moesim.accuracy.validation.llama_runs import LlamaRuns
 from moesim.accuracy.validation.request_log import COLUMNS as LOG_COLUMNS

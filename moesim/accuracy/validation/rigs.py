@@ -1,4 +1,4 @@
-"""Fitting the machines that llama.cpp ran on. A rig keeps its runs and their usual times, for `forecast` to weigh."""
+"""Fitting the machines that llama.cpp ran on. A rig keeps its runs and their usual times, for `predict` to weigh."""
 
 from dataclasses import dataclass
 from statistics import geometric_mean
@@ -10,8 +10,8 @@ import pandas as pd
 from moesim.accuracy.validation.comparison import Validation
 from moesim.accuracy.validation.llama_runs import Case, LlamaRuns, rig_name
 from moesim.errors import InputError
-from moesim.plan.forecast import forecast, setup_of, usual_times
-from moesim.plan.machine import FIGURES, Machine
+from moesim.plan.one_machine.machine import FIGURES, Machine
+from moesim.plan.one_machine.prediction import predict, setup_of, usual_times
 from moesim.system.llama_cpp import MAX_RUNS, Measured, Rig
 from moesim.system.spec import Presets
 
@@ -85,4 +85,4 @@ def _without(run: Measured, case: Case, rig: Rig) -> float:
     if not (others := [each for each in rig.runs if each is not run and each.test == run.test]):
         return np.nan
     machine = case.machine.measured_as(rig.model_copy(update={"runs": others}))
-    return forecast(case.file, machine, case.flags, case.run).rate
+    return predict(case.file, machine, case.flags, case.run).rate

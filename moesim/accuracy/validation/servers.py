@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from moesim.accuracy.validation.layout import Constant, Layout, Row, bits_of
+from moesim.accuracy.validation.base import Constant, Layout, Row, bits_of
 from moesim.accuracy.validation.short_run import ROUNDS, Steady, opening_ttft, steady
 from moesim.errors import InputError
 from moesim.system.costs import Engine

@@ -1,1 +1,1 @@
-"""Finding the best deployment: by searching a scenario, or in a few seconds from a model and a GPU."""
+"""The best deployment among a scenario's policies and swept keys."""

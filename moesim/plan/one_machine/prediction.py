@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moesim.plan.flags import Flags
-from moesim.plan.machine import Machine
-from moesim.plan.model_file import ModelFile
-from moesim.plan.speed import Run, Times, seconds, work
+from moesim.plan.one_machine.flags import Flags
+from moesim.plan.one_machine.machine import Machine
+from moesim.plan.one_machine.model_file import ModelFile
+from moesim.plan.one_machine.speed import Run, Times, seconds, work
 from moesim.system.llama_cpp import Measured
 
 # Standard deviations between machines, rounded from those of the measured rows. No row has a prompt on the CPU.
@@ -33,7 +33,7 @@ class Speed(NamedTuple):
     times: Times
 
 
-def forecast(file: ModelFile, machine: Machine, flags: Flags, run: Run) -> Speed:
+def predict(file: ModelFile, machine: Machine, flags: Flags, run: Run) -> Speed:
     runs = [each for each in machine.rig.runs if each.test == run.test] if machine.rig else []
     times, spread = corrected(
         usual_times(file, machine, flags, run), setup_of(file, machine), runs, prior(machine, run)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr
 
-from moesim.plan.choice import Setup
-from moesim.plan.forecast import forecast
+from moesim.plan.one_machine.choice import Setup
+from moesim.plan.one_machine.prediction import predict
 from moesim.system.model import Model
 from moesim.trace.families import default_statistics
 from moesim.trace.process import PERSISTENCE, Statistics, probits
@@ -31,13 +31,13 @@ def cached(setup: Setup) -> list[Cached]:
     emptied = replace(setup, flags=replace(flags, cpu_moe=file.layers))
     if machine.integrated or not (flags.split and flags.cpu_moe and setup.fits) or flags.gpu_layers <= file.layers:
         return []
-    spare = (setup.wishes.room(machine) - emptied.used[:-1]).clip(min=0)
+    spare = (setup.settings.room(machine) - emptied.used[:-1]).clip(min=0)
     split = np.array(flags.split) / sum(flags.split)  # llama.cpp shares the cache out as it does the layers
     budget = min((spare[split > 0] / split[split > 0]).min(), file.experts.sum())
     if (share := budget / file.experts.sum()) < model.top_k / model.experts or not emptied.fits:
         return []
-    run = setup.wishes.runs[1]
-    resident, away = (forecast(file, machine, each, run).times for each in (replace(flags, cpu_moe=0), emptied.flags))
+    run = setup.settings.runs[1]
+    resident, away = (predict(file, machine, each, run).times for each in (replace(flags, cpu_moe=0), emptied.flags))
     # Seconds a token, if every expert ran on the GPU, on the CPU, or were copied.
     checks, size = model.layers * machine.backend.handoff, file.expert.sum() * model.top_k
     fixed = (away.gpu + away.attention) / run.tokens + checks

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from moesim.errors import InputError, located, suggest
-from moesim.plan.machine import Machine
+from moesim.plan.one_machine.machine import Machine
 from moesim.scenario.keys import with_key
 from moesim.scenario.messages import explain
 from moesim.scenario.schema import Scenario

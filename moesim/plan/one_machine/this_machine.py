@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import psutil
 
-from moesim.plan.gpu_names import dedicated, find_gpu, with_memory
-from moesim.plan.machine import backend_name
+from moesim.plan.one_machine.gpu_names import dedicated, find_gpu, with_memory
+from moesim.plan.one_machine.machine import backend_name
 from moesim.system.hardware import Gpu
 from moesim.system.spec import Presets
 

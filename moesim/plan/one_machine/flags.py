@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from moesim.errors import InputError
-from moesim.plan.model_file import ModelFile
+from moesim.plan.one_machine.model_file import ModelFile
 
 CPU = -1  # in place of a GPU's number
 ALL = 999  # layers

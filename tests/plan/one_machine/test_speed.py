@@ -4,14 +4,14 @@ import pytest
 from pytest import approx
 
 from moesim.errors import InputError
-from moesim.plan.caches import lru_hit_rate, statistics_of
-from moesim.plan.flags import ALL, Flags
-from moesim.plan.forecast import forecast
-from moesim.plan.formats import read_quant
-from moesim.plan.gpu_names import find_gpu, find_gpus
-from moesim.plan.machine import assemble
-from moesim.plan.model_file import load_file
-from moesim.plan.speed import Run, work
+from moesim.plan.one_machine.caches import lru_hit_rate, statistics_of
+from moesim.plan.one_machine.flags import ALL, Flags
+from moesim.plan.one_machine.gpu_names import find_gpu, find_gpus
+from moesim.plan.one_machine.machine import assemble
+from moesim.plan.one_machine.model_file import load_file
+from moesim.plan.one_machine.prediction import predict
+from moesim.plan.one_machine.quants import read_quant
+from moesim.plan.one_machine.speed import Run, work
 from moesim.system.hardware import Host
 from moesim.system.model import load_model
 from moesim.system.ram import read_ram
@@ -37,7 +37,7 @@ def test_experts_are_copied_for_each_micro_batch_of_32_tokens_or_more():
 
 def test_a_prompt_follows_pcie_and_the_micro_batch_and_not_the_cpu():
     def rate(machine, ubatch=512):
-        return forecast(MIXTRAL, machine, Flags(ubatch=ubatch, cpu_moe=ALL), Run(True, 2048)).rate
+        return predict(MIXTRAL, machine, Flags(ubatch=ubatch, cpu_moe=ALL), Run(True, 2048)).rate
 
     assert rate(replace(DESKTOP, cores=1, ram_peak=1e10)) == rate(DESKTOP)
     assert 2 * rate(replace(DESKTOP, link=3e9)) < rate(DESKTOP) < rate(DESKTOP, 2048) / 2
@@ -46,14 +46,14 @@ def test_a_prompt_follows_pcie_and_the_micro_batch_and_not_the_cpu():
 def test_a_second_gpu_does_not_speed_up_generation():
     two = replace(DESKTOP, gpus=DESKTOP.gpus * 2)
     alone, split = (
-        forecast(MIXTRAL, *each, Run(False, 8)).rate for each in ((DESKTOP, Flags()), (two, Flags(split=(1, 1))))
+        predict(MIXTRAL, *each, Run(False, 8)).rate for each in ((DESKTOP, Flags()), (two, Flags(split=(1, 1))))
     )
     assert 0.97 * alone < split <= alone
 
 
 def test_the_band_is_wider_when_the_ram_is_not_stated():
     speeds = [
-        forecast(MIXTRAL, assemble(DESKTOP.gpus, read_ram(ram)), Flags(cpu_moe=ALL), Run(False, 8))
+        predict(MIXTRAL, assemble(DESKTOP.gpus, read_ram(ram)), Flags(cpu_moe=ALL), Run(False, 8))
         for ram in ("DDR5-5600", "DDR5")
     ]
     assert speeds[0].rate == speeds[1].rate and speeds[1].low < speeds[0].low < speeds[0].rate < speeds[0].high

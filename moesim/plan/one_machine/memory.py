@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moesim.plan.flags import CPU, Flags
-from moesim.plan.formats import kv_bits
-from moesim.plan.model_file import ModelFile
+from moesim.plan.one_machine.flags import CPU, Flags
+from moesim.plan.one_machine.model_file import ModelFile
+from moesim.plan.one_machine.quants import kv_bits
 
 LEAN_FROM = 9600  # builds from this one on keep logits for one token of a micro-batch, and a 16-bit mask
 _PADDING = 256  # cells of the KV cache

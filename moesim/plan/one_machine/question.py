@@ -1,4 +1,4 @@
-"""From what the owner of one machine asks, to a file, a machine and their wishes."""
+"""From what the owner of one machine asks, to a file, a machine and their settings."""
 
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -6,18 +6,18 @@ from typing import Any
 
 from moesim import units
 from moesim.errors import InputError, located, suggest
-from moesim.plan import this_machine
-from moesim.plan.choice import CONTEXT, MARGIN, Setup, Wishes, choose
-from moesim.plan.formats import kv_bits, read_quant
-from moesim.plan.gpu_names import find_gpus
-from moesim.plan.machine import Machine, assemble
-from moesim.plan.model_file import keeps_experts, load_file, quantised
-from moesim.plan.speed import MAX_TOKENS
+from moesim.plan.one_machine import this_machine
+from moesim.plan.one_machine.choice import CONTEXT, MARGIN, Settings, Setup, choose
+from moesim.plan.one_machine.gpu_names import find_gpus
+from moesim.plan.one_machine.machine import Machine, assemble
+from moesim.plan.one_machine.model_file import keeps_experts, load_file, quantised
+from moesim.plan.one_machine.quants import kv_bits, read_quant
+from moesim.plan.one_machine.speed import MAX_TOKENS
 from moesim.system.llama_cpp import Backend, Rig
 from moesim.system.ram import Ram, read_ram
 from moesim.system.spec import Presets
 
-_WISHES = ("budget.gpu", "engine.reserve", "workload.prompt_tokens")
+_SETTINGS = ("budget.gpu", "engine.reserve", "workload.prompt_tokens")
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,15 @@ class Question:
         file = load_file(self.model, read_quant(self.quant) if self.quant else None, **changes)
         if keeps_experts(file.model) and not (file.path or self.quant or changes):  # as ggml-org publishes it
             file = quantised(file.model, read_quant("MXFP4"))
-        return choose(file, self._machine(), self._wishes(file.trained_context))
+        return choose(file, self._machine(), self._settings(file.trained_context))
 
     @property
-    def unheeded(self) -> list[str]:
+    def ignored(self) -> list[str]:
         """The changes that mean nothing to llama.cpp."""
-        return [key for key in self.changes if not key.startswith(("model.", "hardware.")) and key not in _WISHES]
+        return [key for key in self.changes if not key.startswith(("model.", "hardware.")) and key not in _SETTINGS]
 
-    def _wishes(self, trained: int) -> Wishes:
-        budget, margin, prompt = (self.changes.get(key) for key in _WISHES)
+    def _settings(self, trained: int) -> Settings:
+        budget, margin, prompt = (self.changes.get(key) for key in _SETTINGS)
         context = prompt or self.context or min(CONTEXT, trained or CONTEXT)
         if not (isinstance(context, int) and 0 < context <= MAX_TOKENS):
             raise InputError(f"The context must be a number of tokens, up to {MAX_TOKENS:,}.")
@@ -65,7 +65,7 @@ class Question:
         with located("--set"):
             margin = MARGIN if margin is None else units.size(margin)
             limit = min(self.memory, inf if budget is None else units.size(budget) + margin)
-        return Wishes(context, kv_type, self.ubatch, limit, margin)
+        return Settings(context, kv_type, self.ubatch, limit, margin)
 
     def _machine(self) -> Machine:
         own = self.presets
@@ -83,7 +83,7 @@ class Question:
         else:
             machine = self._this_machine(ram, own)
         if self.changes:
-            from moesim.plan.changes import changed  # scenarios are slow to load
+            from moesim.plan.one_machine.overrides import changed  # scenarios are slow to load
 
             machine = changed(machine, self.changes, own)
         return self._measured(machine, rigs, own) if rigs else machine

@@ -5,10 +5,10 @@ import pytest
 from ggufs import write_model
 from pytest import approx
 
-from moesim.plan.flags import ALL, Flags, overridden
-from moesim.plan.formats import read_quant
-from moesim.plan.memory import LEAN_FROM, memory
-from moesim.plan.model_file import load_file
+from moesim.plan.one_machine.flags import ALL, Flags, overridden
+from moesim.plan.one_machine.memory import LEAN_FROM, memory
+from moesim.plan.one_machine.model_file import load_file
+from moesim.plan.one_machine.quants import read_quant
 
 MIB = 2**20
 

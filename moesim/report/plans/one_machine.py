@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from math import inf
 from typing import Any
 
-from moesim.plan.answer import Answer
-from moesim.plan.forecast import Speed
+from moesim.plan.one_machine.answer import Answer
+from moesim.plan.one_machine.prediction import Speed
 from moesim.report.text import number, printable
 
 _PARTS = {
@@ -55,7 +55,7 @@ def as_json(answer: Answer) -> dict[str, Any]:
         ],
         "file_bytes": round(setup.file.size),
         "estimated": not setup.file.path,
-        **{"context": flags.context, "prompt_tokens": setup.wishes.runs[0].tokens, "ubatch": flags.ubatch},
+        **{"context": flags.context, "prompt_tokens": setup.settings.runs[0].tokens, "ubatch": flags.ubatch},
         **{"n_cpu_moe": flags.cpu_moe, "n_gpu_layers": flags.gpu_layers * bool(flags.split)},
         "bottleneck": {_TESTS[test]: _longest(each)[0] for (test, full), each in answer.speeds.items() if not full},
         "upgrades": [
@@ -95,7 +95,7 @@ def _verdict(answer: Answer) -> str:
 def _speeds(answer: Answer) -> Iterator[str]:
     setup = answer.setup
     yield f"{'Tokens a second (80% band)':<30}{'empty context':<26}filling {setup.flags.context:,} tokens"
-    for test, name in (("pp", f"prompt of {setup.wishes.runs[0].tokens:,}"), ("tg", "generation")):
+    for test, name in (("pp", f"prompt of {setup.settings.runs[0].tokens:,}"), ("tg", "generation")):
         speeds = (answer.speeds[test, full] for full in (False, True))
         cells = [f"{number(each.rate)} ({number(each.low, 2)} to {number(each.high, 2)})" for each in speeds]
         yield f"  {name:<28}{cells[0]:<26}{cells[1]}"
@@ -129,7 +129,7 @@ def _caches(answer: Answer) -> Iterator[str]:
 def _devices(answer: Answer) -> list[tuple[str, float]]:
     """Each one's name and room. An integrated GPU takes its part out of the RAM's."""
     setup = answer.setup
-    gpus = [(gpu.name, room) for gpu, room in zip(setup.machine.gpus, setup.wishes.room(setup.machine), strict=True)]
+    gpus = [(gpu.name, room) for gpu, room in zip(setup.machine.gpus, setup.settings.room(setup.machine), strict=True)]
     return [*gpus[: len(setup.flags.split)], ("RAM", max(setup.ram_room - setup.ram_needed + setup.used[-1], 0))]
 
 

@@ -19,7 +19,7 @@ from moesim.plan.fleet.matching import Trial, front
 from moesim.plan.fleet.search import Plan
 from moesim.report.launch import Launch, launch_text, launches
 from moesim.report.manifest import PAGE
-from moesim.report.plan import FRONT, SEARCH, WINNER
+from moesim.report.plans.scenario import FRONT, SEARCH, WINNER
 from moesim.report.publish import write_compact
 from moesim.report.summary import Summary
 from moesim.report.text import number, printable

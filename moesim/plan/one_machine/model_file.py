@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from moesim.errors import InputError, located
-from moesim.plan.formats import BITS, Quant, find_quant, is_codebook, row_bits
+from moesim.plan.one_machine.quants import BITS, Quant, find_quant, is_codebook, row_bits
 from moesim.system.layers import Layer
 from moesim.system.model import Model, load_model
 from moesim.system.sources import is_gguf

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from moesim.plan.choice import Setup, choose
-from moesim.plan.formats import COMMON, read_quant
-from moesim.plan.model_file import ModelFile, keeps_experts, quantised
+from moesim.plan.one_machine.choice import Setup, choose
+from moesim.plan.one_machine.model_file import ModelFile, keeps_experts, quantised
+from moesim.plan.one_machine.quants import COMMON, read_quant
 
 _SMALLER = 0.9  # another quantisation must differ in size by this factor
 _MORE = 1.5
@@ -27,9 +27,9 @@ def upgrades(setup: Setup) -> list[Upgrade]:
 
 
 def _changed(setup: Setup) -> Iterator[tuple[str, Setup]]:
-    file, machine, wishes = setup.file, setup.machine, setup.wishes
+    file, machine, settings = setup.file, setup.machine, setup.settings
     if setup.fits:  # otherwise no speed is known to compare with, and every micro-batch is tried
-        wishes = replace(wishes, ubatch=setup.flags.ubatch)
+        settings = replace(settings, ubatch=setup.flags.ubatch)
 
     def with_gpus(field: str) -> tuple:
         return tuple(gpu.model_copy(update={field: getattr(gpu, field) * _MORE}) for gpu in machine.gpus)
@@ -43,10 +43,10 @@ def _changed(setup: Setup) -> Iterator[tuple[str, Setup]]:
         machines["twice the PCIe bandwidth"] = replace(machine, link=2 * machine.link)
     else:
         machines["50% more cores"] = replace(machine, cores=-(-3 * machine.cores // 2))
-    yield from ((name, choose(file, each, wishes)) for name, each in machines.items())
-    if wishes.kv_type == "f16" and machine.gpus:
-        yield "a KV cache in q8_0", choose(file, machine, replace(wishes, kv_type="q8_0"))
-    smaller = (choose(each, machine, wishes) for each in _smaller(file))
+    yield from ((name, choose(file, each, settings)) for name, each in machines.items())
+    if settings.kv_type == "f16" and machine.gpus:
+        yield "a KV cache in q8_0", choose(file, machine, replace(settings, kv_type="q8_0"))
+    smaller = (choose(each, machine, settings) for each in _smaller(file))
     if other := next((each for each in smaller if each.fits), None):
         yield f"{other.file.quant}, about {other.file.size / 2**30:.3g} GiB, at some loss of quality", other
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from moesim.errors import InputError, suggest
-from moesim.plan.gpu_names import with_memory
+from moesim.plan.one_machine.gpu_names import with_memory
 from moesim.system.hardware import Gpu, Link
 from moesim.system.llama_cpp import USUAL_CORES, Backend, Rig
 from moesim.system.ram import Ram

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from moesim.plan import this_machine
-from moesim.plan.choice import MARGIN, Wishes, choose
-from moesim.plan.formats import read_quant
-from moesim.plan.gpu_names import find_gpu
-from moesim.plan.machine import assemble
-from moesim.plan.model_file import load_file
+from moesim.plan.one_machine import this_machine
+from moesim.plan.one_machine.choice import MARGIN, Settings, choose
+from moesim.plan.one_machine.gpu_names import find_gpu
+from moesim.plan.one_machine.machine import assemble
+from moesim.plan.one_machine.model_file import load_file
+from moesim.plan.one_machine.quants import read_quant
 from moesim.system.ram import Ram
 
 QWEN = ("--model", "qwen3-30b-a3b", "--quant", "Q4_K_M")
@@ -82,7 +82,7 @@ FILES = [load_file(name, read_quant("Q4_K_M")) for name in ("deepseek-v2-lite", 
 @given(st.sampled_from(FILES), st.lists(st.floats(1, 40), min_size=1, max_size=3), st.integers(1, 2**18))
 def test_a_command_never_overfills_a_card(file, gib, context):
     gpus = [find_gpu("rtx-3090").model_copy(update={"memory": int(each * 2**30)}) for each in gib]
-    setup = choose(file, assemble(gpus, Ram()), Wishes(context))
+    setup = choose(file, assemble(gpus, Ram()), Settings(context))
     assert all(used <= max(gpu.memory - MARGIN, 0) for used, gpu in zip(setup.used[:-1], gpus, strict=False))
     assert setup.used.sum() > file.size
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from moesim.plan.caches import Cached, cached
-from moesim.plan.choice import Setup
-from moesim.plan.forecast import Speed, forecast
-from moesim.plan.memory import LEAN_FROM, Memory, memory
-from moesim.plan.question import Question
-from moesim.plan.upgrades import Upgrade, upgrades
+from moesim.plan.one_machine.caches import Cached, cached
+from moesim.plan.one_machine.choice import Setup
+from moesim.plan.one_machine.memory import LEAN_FROM, Memory, memory
+from moesim.plan.one_machine.prediction import Speed, predict
+from moesim.plan.one_machine.question import Question
+from moesim.plan.one_machine.upgrades import Upgrade, upgrades
 from moesim.system.ram import CHANNEL_BYTES, read_ram
 
 
@@ -28,8 +28,8 @@ def answer(question: Question) -> Answer:
     setup = question.setup()
     file, machine, flags = setup.file, setup.machine, setup.flags
     speeds: dict[tuple[str, bool], Speed] = {
-        (run.test, full): forecast(file, machine, flags, run._replace(depth=full * (flags.context - run.tokens)))
-        for run in setup.wishes.runs * setup.fits
+        (run.test, full): predict(file, machine, flags, run._replace(depth=full * (flags.context - run.tokens)))
+        for run in setup.settings.runs * setup.fits
         for full in (False, True)
     }
     name = Path(file.model.name.removesuffix("config.json")).name.removesuffix(".json").removesuffix(".gguf")
@@ -62,5 +62,5 @@ def _notes(question: Question, setup: Setup) -> Iterator[str]:
         yield "No GPU was found, by llama-server --list-devices or nvidia-smi. If there is one, name it with --gpu."
     if len({(gpu.name, gpu.memory) for gpu in machine.gpus}) > 1 or (len(machine.gpus) > 1 and question.gpus):
         yield "The split follows the order above. It must be that of llama-server --list-devices."
-    if question.unheeded:
-        yield f"llama.cpp has nothing like {', '.join(question.unheeded)}, so that changes nothing here."
+    if question.ignored:
+        yield f"llama.cpp has nothing like {', '.join(question.ignored)}, so that changes nothing here."

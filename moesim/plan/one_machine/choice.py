@@ -7,12 +7,12 @@ from math import inf
 
 import numpy as np
 
-from moesim.plan.flags import UBATCH, Flags
-from moesim.plan.forecast import forecast
-from moesim.plan.machine import Machine
-from moesim.plan.memory import context_bytes, memory
-from moesim.plan.model_file import ModelFile
-from moesim.plan.speed import Run
+from moesim.plan.one_machine.flags import UBATCH, Flags
+from moesim.plan.one_machine.machine import Machine
+from moesim.plan.one_machine.memory import context_bytes, memory
+from moesim.plan.one_machine.model_file import ModelFile
+from moesim.plan.one_machine.prediction import predict
+from moesim.plan.one_machine.speed import Run
 
 CONTEXT = 8192
 MARGIN = 2**30  # what llama.cpp's own `--fit` leaves on each GPU, for the driver and for pools that grow
@@ -23,7 +23,7 @@ _SYSTEM = 2**32  # of RAM, or an eighth if that is less
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Settings:
     context: int = CONTEXT
     kv_type: str = "f16"
     ubatch: int | None = None
@@ -47,7 +47,7 @@ class Setup:
 
     file: ModelFile
     machine: Machine
-    wishes: Wishes
+    settings: Settings
     flags: Flags
 
     @property
@@ -69,7 +69,7 @@ class Setup:
 
     def rates(self) -> tuple[float, float]:
         """Tokens a second, of the prompt and of generation."""
-        prompt, generation = (forecast(self.file, self.machine, self.flags, run).rate for run in self.wishes.runs)
+        prompt, generation = (predict(self.file, self.machine, self.flags, run).rate for run in self.settings.runs)
         return prompt, generation
 
     def request_seconds(self) -> float:
@@ -77,11 +77,11 @@ class Setup:
         return _PROMPT / prompt + _GENERATED / generation
 
 
-def choose(file: ModelFile, machine: Machine, wishes: Wishes) -> Setup:
-    sizes = [each for each in _UBATCHES if each == UBATCH or (machine.gpus and each <= wishes.runs[0].tokens)]
+def choose(file: ModelFile, machine: Machine, settings: Settings) -> Setup:
+    sizes = [each for each in _UBATCHES if each == UBATCH or (machine.gpus and each <= settings.runs[0].tokens)]
     best, *others = (
-        _placed(file, machine, wishes, Flags(wishes.context, ubatch, wishes.kv_type))
-        for ubatch in ([wishes.ubatch] if wishes.ubatch else sizes)
+        _placed(file, machine, settings, Flags(settings.context, ubatch, settings.kv_type))
+        for ubatch in ([settings.ubatch] if settings.ubatch else sizes)
     )
     for other in others:
         if other.fits >= best.fits and other.request_seconds() * _WORTH < best.request_seconds():
@@ -89,26 +89,27 @@ def choose(file: ModelFile, machine: Machine, wishes: Wishes) -> Setup:
     return best
 
 
-def _placed(file: ModelFile, machine: Machine, wishes: Wishes, plain: Flags) -> Setup:
+def _placed(file: ModelFile, machine: Machine, settings: Settings, plain: Flags) -> Setup:
     """Experts leave the GPUs first, a layer at a time, and then whole layers do."""
     steps = [replace(plain, cpu_moe=count) for count in (0, *(layer + 1 for layer in file.model.moe_layer_ids))]
     steps += [replace(steps[-1], gpu_layers=count) for count in range(file.layers + file.drafts, -1, -1)]
 
     def fitting(flags: Flags) -> list[Setup]:
         setups = (
-            Setup(file, machine, wishes, replace(flags, split=each)) for each in _splits(file, machine, wishes, flags)
+            Setup(file, machine, settings, replace(flags, split=each))
+            for each in _splits(file, machine, settings, flags)
         )
-        return [each for each in setups if (each.used[:-1] <= wishes.room(machine)).all()]
+        return [each for each in setups if (each.used[:-1] <= settings.room(machine)).all()]
 
     if machine.gpus:
         # With every expert on the GPUs no buffer takes copies, so that step may fit where the next does not.
         first = 0 if fitting(plain) else bisect_left(steps, True, 1, key=lambda flags: bool(fitting(flags)))
         if first < len(steps):
             return min(fitting(steps[first]), key=Setup.request_seconds)
-    return Setup(file, machine, wishes, replace(plain, split=()))
+    return Setup(file, machine, settings, replace(plain, split=()))
 
 
-def _splits(file: ModelFile, machine: Machine, wishes: Wishes, flags: Flags) -> Iterator[tuple[float, ...]]:
+def _splits(file: ModelFile, machine: Machine, settings: Settings, flags: Flags) -> Iterator[tuple[float, ...]]:
     """Counts of layers: all on one GPU, shared by room, and filling the GPUs from the first or from the last."""
     count = len(machine.gpus)
     if count == 1 or not flags.gpu_layers:
@@ -116,7 +117,7 @@ def _splits(file: ModelFile, machine: Machine, wishes: Wishes, flags: Flags) -> 
         return
     layers = file.shared + file.experts * (1 - flags.in_ram(file)) + context_bytes(file, flags)
     sizes = np.concatenate([layers, np.zeros(file.drafts), [file.head]])[-flags.gpu_layers :]
-    room = wishes.room(machine) - memory(file, replace(flags, split=(1,) * count), machine.build).compute[:-1]
+    room = settings.room(machine) - memory(file, replace(flags, split=(1,) * count), machine.build).compute[:-1]
     evenly = room.clip(min=1) * sizes.sum() / room.clip(min=1).sum() + sizes.max() / 2
     yield _filled(sizes, evenly)
     yield _filled(sizes, room)

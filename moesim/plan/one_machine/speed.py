@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from moesim.plan.flags import CPU, Flags
-from moesim.plan.formats import kv_bits
-from moesim.plan.machine import Machine
-from moesim.plan.memory import padded
-from moesim.plan.model_file import ModelFile
+from moesim.plan.one_machine.flags import CPU, Flags
+from moesim.plan.one_machine.machine import Machine
+from moesim.plan.one_machine.memory import padded
+from moesim.plan.one_machine.model_file import ModelFile
+from moesim.plan.one_machine.quants import kv_bits
 from moesim.system.formulas import reached
 
 COPY_FROM = 32  # tokens

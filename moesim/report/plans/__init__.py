@@ -1,0 +1,1 @@
+"""What `moesim plan` prints, draws and saves, for each kind of plan."""
