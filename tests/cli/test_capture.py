@@ -84,15 +84,25 @@ def test_a_profile_of_its_own_comes_first_and_every_prompt_is_replayed(capture, 
     assert np.isfinite(summary["request_variance"]).sum() == 11
 
 
+def test_a_request_has_the_same_variance_whatever_it_is_captured_with(capture):
+    assert capture("--temperature", 0).code == 0
+    Path("p.txt").write_text(PROMPTS[2])
+    assert capture("--temperature", 0, "--seed", 1, out="alone.safetensors").code == 0
+    among, alone = (load_trace(name).request_variance for name in ("t.safetensors", "alone.safetensors"))
+    assert among[2] == pytest.approx(alone[0], abs=0.01)
+    assert among.std() > 0.05
+
+
 def batches_run(monkeypatch, stop_at=None):
     batches, record = [], Capture._record
 
-    def counted(self, prompts, step):
+    def counted(self, prompts, sampling, *step):
         if len(batches) == stop_at:
             monkeypatch.setattr(Capture, "_record", record)
             raise KeyboardInterrupt
-        batches.append(prompts)
-        return record(self, prompts, step)
+        if sampling.new_tokens > 1:  # not the reading of prose
+            batches.append(prompts)
+        return record(self, prompts, sampling, *step)
 
     monkeypatch.setattr(Capture, "_record", counted)
     return batches

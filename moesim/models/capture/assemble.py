@@ -37,7 +37,7 @@ def assemble(
     track: Callable[[range], Iterable[int]] = iter,
     cut_loops: bool = False,
     profile: int = 0,
-    posteriors: Sequence[Posterior] = (),
+    posteriors: Iterable[Posterior] | None = None,
 ) -> Trace:
     """The first `profile` requests are the profile, or else half of them.
 
@@ -67,7 +67,7 @@ def assemble(
         name: Signal.encode(signal_pieces(trace, partial(values, name)), layers, experts, STEP) for name in names
     }
     trace = replace(trace, signals=signals)
-    if gates is None and not posteriors:
+    if gates is None and posteriors is None:
         return trace
     inputs, logits = (
         [_Column(requests, trace.bounds, name, layer) for layer in range(layers)] for name in ("inputs", "logits")

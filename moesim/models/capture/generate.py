@@ -1,7 +1,7 @@
 """Capturing a Hugging Face model: generate in batches, keep each request as it finishes, then make the trace."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 from itertools import groupby, islice
@@ -16,13 +16,16 @@ from moesim.errors import InputError
 from moesim.models.capture.assemble import Request, assemble
 from moesim.models.capture.parts import Part
 from moesim.models.capture.pretrained import Pretrained, brief
+from moesim.models.capture.prose import prose_tokens
 from moesim.models.capture.recorder import gate_weights, record
 from moesim.models.capture.routers import find_routers
 from moesim.models.device import describe_device
+from moesim.models.forecast import Posterior
 from moesim.models.prompts import Prompt
 from moesim.trace import Provenance, Trace
 
 _SEES_PADDING = ("minimax",)  # transformers loses its mask after the prompt, if the first layer is linear
+_FITTED_TOKENS = 512  # the last of each text of prose; any before them are a long system message
 
 
 @dataclass(frozen=True)
@@ -72,16 +75,14 @@ class Capture:
         """Record the requests that are not yet finished."""
         steps = self.sampling.new_tokens
         waiting = [index for index, part in enumerate(self.parts) if not part.is_whole()]
-        # Longest first: there is little padding, and a lack of memory shows at once.
-        waiting.sort(key=lambda index: -len(self.prompts[index]))
         finished = len(self.parts) - len(waiting)
         self.parts[0].path.parent.mkdir(parents=True, exist_ok=True)  # a bad path should not wait for the first batch
         unused = () if self._keeps_inputs else ("inputs", "logits")
         task = progress.add_task("Generating", total=len(self.parts) * steps, completed=finished * steps)
-        for batch in self._batches(waiting):
+        for batch in self._batches(self.prompts, waiting):
             torch.manual_seed(int(np.random.SeedSequence([self.sampling.seed, batch[0]]).generate_state(1)[0]))
             prompts, step = [self.prompts[index] for index in batch], partial(progress.advance, task, len(batch))
-            for index, request in zip(batch, self._record(prompts, step), strict=True):
+            for index, request in zip(batch, self._record(prompts, self.sampling, step), strict=True):
                 self.parts[index].write({name: array for name, array in request.items() if name not in unused})
             finished += len(batch)
             progress.update(task, completed=finished * steps)
@@ -118,19 +119,35 @@ class Capture:
             notes={"dtype": str(model.dtype).removeprefix("torch."), "prompts": len(self.parts)},
         )
         track = partial(progress.track, description="Forecasting")
-        return assemble(parts, self._gates, provenance, pool_variance, track, not keep_loops, profiled)
+        posteriors = self._prose_posteriors(progress) if self._gates is not None and not profile else None
+        return assemble(parts, self._gates, provenance, pool_variance, track, not keep_loops, profiled, posteriors)
 
-    def _batches(self, waiting: list[int]) -> Iterator[list[int]]:
+    def _prose_posteriors(self, progress: Progress) -> Iterable[Posterior]:
+        """Each router's, fitted as it is asked for, since a wide model's are large."""
+        texts = prose_tokens(self.pretrained, self.sampling.chat, self.sampling.system)
+        reading, inputs = replace(self.sampling, new_tokens=1, temperature=0), []  # [texts][layers, tokens, hidden]
+        for batch in progress.track(list(self._batches(texts, range(len(texts)))), description="Reading prose"):
+            inputs += [request["inputs"] for request in self._record([texts[index] for index in batch], reading)]
+        return (
+            Posterior.fit(np.concatenate([each[layer, -_FITTED_TOKENS:] for each in inputs], dtype=np.float32))
+            for layer in range(self._layers)
+        )
+
+    def _batches(self, prompts: list[list[int]], wanted: Iterable[int]) -> Iterator[list[int]]:
+        """Longest first: there is little padding, and a lack of memory shows at once."""
         alike = self.pretrained.model.config.model_type in _SEES_PADDING
-        for _, group in groupby(waiting, lambda index: alike and len(self.prompts[index])):
+        ordered = sorted(wanted, key=lambda index: -len(prompts[index]))
+        for _, group in groupby(ordered, lambda index: alike and len(prompts[index])):
             while batch := list(islice(group, self.sampling.batch_size)):
                 yield batch
 
-    def _record(self, prompts: list[list[int]], step: Callable[[], None]) -> list[Request]:
+    def _record(
+        self, prompts: list[list[int]], sampling: Sampling, step: Callable[[], None] = lambda: None
+    ) -> list[Request]:
         model = self.pretrained.model
         with record(model) as recorder, model.register_forward_hook(lambda *_: step()):
             try:
-                model.generate(**generation_arguments(self.pretrained, prompts, self.sampling))
+                model.generate(**generation_arguments(self.pretrained, prompts, sampling))
             except torch.OutOfMemoryError as error:
                 raise InputError(f"A batch of {len(prompts)} does not fit the device. Lower --batch-size.") from error
             except InputError:

@@ -25,21 +25,26 @@ class Pretrained:
     config: dict[str, Any]  # its config.json
     revision: str  # the commit, for a model from the Hub
 
+    @property
+    def context(self) -> int | None:
+        """The most tokens that a request may have."""
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
     def encode(self, prompt: Prompt, new_tokens: int, chat: bool = True, system: str | None = None) -> list[int]:
-        """The prompt's tokens, in the chat template if the model has one. `system` serves a prompt without its own."""
-        prompt = prompt.with_system(system)
-        if chat and self.tokenizer.chat_template:
-            template = with_fixed_date(self.tokenizer.get_chat_template())
-            try:
-                tokens = self.tokenizer.apply_chat_template(
-                    prompt.messages, add_generation_prompt=True, return_dict=False, chat_template=template
-                )
-            except TemplateError as error:
-                raise InputError(f"{prompt.place}: the chat template says: {error}. Check the roles.") from error
-        else:
-            tokens = self.tokenizer.encode(prompt.text)
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-        return prompt.checked(tokens, new_tokens, limit)
+        """The prompt's tokens, if they and the new ones fit. `system` serves a prompt without its own."""
+        return prompt.checked(self.tokens(prompt.with_system(system), chat), new_tokens, self.context)
+
+    def tokens(self, prompt: Prompt, chat: bool = True) -> list[int]:
+        """In the chat template, if the model has one."""
+        if not (chat and self.tokenizer.chat_template):
+            return self.tokenizer.encode(prompt.text)
+        template = with_fixed_date(self.tokenizer.get_chat_template())
+        try:
+            return self.tokenizer.apply_chat_template(
+                prompt.messages, add_generation_prompt=True, return_dict=False, chat_template=template
+            )
+        except TemplateError as error:
+            raise InputError(f"{prompt.place}: the chat template says: {error}. Check the roles.") from error
 
 
 def load_pretrained(

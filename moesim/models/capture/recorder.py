@@ -97,7 +97,9 @@ class Recorder:
         config: dict[str, Any] = getattr(getattr(self.model, "config", None), "to_dict", dict)()
         provenance = provenance or Provenance(model=type(self.model).__name__, config=config)
         gates = gate_weights(self.routers) if forecasts else None
-        return assemble(self._requests, gates, provenance, pool_variance, profile=profile, posteriors=posteriors)
+        return assemble(
+            self._requests, gates, provenance, pool_variance, profile=profile, posteriors=posteriors or None
+        )
 
     def _begin_pass(self, _model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         mask = kwargs.get("attention_mask")

@@ -5,7 +5,7 @@ it was fitted on (Ritter et al., 2018). A logit's variance at the input h is the
 the expert's own, which says nothing about h and is left out.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -55,31 +55,39 @@ class Posterior:
 def log_variances(
     trace: Trace,
     activations: Activations,
-    posteriors: Sequence[Posterior] = (),
+    posteriors: Iterable[Posterior] | None = None,
     track: Callable[[range], Iterable[int]] = iter,
 ) -> np.ndarray | None:
     """`[tokens]`: the mean over the layers, under `posteriors` or else those of the trace's profile.
 
     A profile request is left out of its own posterior, so one alone is too few, and gives None.
     """
-    if not posteriors and trace.profile.sum() < 2:
-        return None
     ends = zip(trace.bounds[:-1].tolist(), trace.bounds[1:].tolist(), strict=True)
     windows = [slice(start, min(start + WINDOW, end)) for first, end in ends for start in range(first, end, WINDOW)]
+
+    def read(layer: int, window: slice) -> np.ndarray:
+        return np.asarray(activations.inputs[layer][window], np.float32)
+
+    fitted: list[slice] = []
+    if posteriors is None:
+        if trace.profile.sum() < 2:
+            return None
+        fitted = _sample_of_profile(trace, windows)
+        posteriors = (
+            Posterior.fit(np.concatenate([read(layer, window) for window in fitted])) for layer in range(trace.layers)
+        )
+    seen, total = {window.start for window in fitted}, np.zeros(trace.tokens, np.float32)
+    for layer, posterior in zip(track(range(trace.layers)), posteriors, strict=True):
+        for window in windows:
+            total[window] += np.log(posterior.variance(read(layer, window), window.start in seen))
+    return total / trace.layers
+
+
+def _sample_of_profile(trace: Trace, windows: list[slice]) -> list[slice]:
     profiled = trace.tokens_of(trace.profile)
     order = [index for index in np.random.default_rng(0).permutation(len(windows)) if profiled[windows[index].start]]
     tokens = np.cumsum([windows[index].stop - windows[index].start for index in order])
-    fitted = set() if posteriors else set(order[: (tokens <= MAX_FIT_TOKENS).sum()])
-    total = np.zeros(trace.tokens, np.float32)
-    for layer in track(range(trace.layers)):
-
-        def read(index: int, layer: int = layer) -> np.ndarray:
-            return np.asarray(activations.inputs[layer][windows[index]], np.float32)
-
-        posterior = posteriors[layer] if posteriors else Posterior.fit(np.concatenate(list(map(read, sorted(fitted)))))
-        for index, window in enumerate(windows):
-            total[window] += np.log(posterior.variance(read(index), index in fitted))
-    return total / trace.layers
+    return [windows[index] for index in sorted(order[: (tokens <= MAX_FIT_TOKENS).sum()])]
 
 
 def _split(inputs: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
