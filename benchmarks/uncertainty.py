@@ -1,9 +1,10 @@
 """The figures of docs/findings/uncertainty.md for a change of traffic, each beside its controls.
 
-python benchmarks/uncertainty.py capture granite|token FOLDER [TEXT]    # writes the traces that the others read
-python benchmarks/uncertainty.py variance|coverage|triggers|caches|harm granite|token FOLDER
+python benchmarks/uncertainty.py capture granite|writing|reading FOLDER [TEXT]    # writes what the others read
+python benchmarks/uncertainty.py variance|coverage|triggers|caches|harm granite|writing|reading FOLDER
 
-TEXT is the folder that the token model was trained on.
+`writing` is the token model continuing prompts, and `reading` the same model following real text. TEXT is the folder
+that it was trained on.
 """
 
 import json
@@ -20,16 +21,18 @@ from scipy.stats import mannwhitneyu, spearmanr
 
 import moesim
 from moesim.models.bayes.capture import capture_checkpoint
-from moesim.models.capture import Routing, find_routers, intercept
+from moesim.models.bayes.checkpoint import load_checkpoint
+from moesim.models.capture import Routing, find_routers, intercept, record
+from moesim.models.capture.assemble import assemble
 from moesim.models.capture.generate import Capture, Sampling
 from moesim.models.capture.pretrained import load_pretrained
-from moesim.models.forecast import signals
+from moesim.models.forecast import regression, signals
 from moesim.models.forecast.layer import LayerForecast
 from moesim.models.prompts import read_prompts
 from moesim.policies.cache.posterior import Posterior
 from moesim.policies.change import FEWEST_REQUESTS, by_request, has_changed
 from moesim.policies.history import History
-from moesim.trace import Trace, load_trace, save_trace
+from moesim.trace import Provenance, Trace, load_trace, save_trace
 from moesim.trace.coverage import measure, missing_tails, outcomes, ranked_sets, tail_for
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -41,31 +44,28 @@ RNG = np.random.default_rng(0)
 
 
 class ByMargin(LayerForecast):
-    """The only sign of doubt is the gap between the k-th predicted logit and the next."""
+    """The only measure of uncertainty is the gap between the k-th predicted logit and the next."""
 
-    def _signs_of_doubt(self, belief, expected_size):
+    def _error_predictors(self, belief, expected_size):
         gap = np.diff(np.sort(belief.mean[:, :, 0])[..., -self._top_k - 1 :][..., :2])[..., 0]
         return np.stack([np.ones_like(gap), np.log(gap + 0.05)], 2)
 
 
-class WithoutPosterior(LayerForecast):
-    """Every sign of doubt but the regression's variance."""
+class Untempered(LayerForecast):
+    """The posterior alone: a request's earlier outcomes set no temperature."""
 
-    def _signs_of_doubt(self, belief, expected_size):
-        return super()._signs_of_doubt(belief, expected_size)[..., :-1]
-
-    def _fit_variance(self, regression, beliefs, scored, pooled):
-        flat = [replace(belief, variance=np.ones_like(belief.variance)) for belief in beliefs]
-        return super()._fit_variance(regression, flat, scored, pooled)
+    def __call__(self, span):
+        with patch.object(regression, "TEMPERATURE_PRECISION", np.inf):
+            return super().__call__(span)
 
 
-VARIANTS = {"posterior": LayerForecast, "constant": LayerForecast, "margin": ByMargin, "all-else": WithoutPosterior}
+VARIANTS = {"posterior": LayerForecast, "constant": LayerForecast, "margin": ByMargin, "untempered": Untempered}
 
 
 def capture(model: str, folder: Path, text: str = "") -> None:
     """A trace for each variant, whose profile is prose, and whose later requests are of one kind after another."""
     folder.mkdir(exist_ok=True)
-    make, kinds = _granite(folder) if model == "granite" else _token(folder, Path(text))
+    make, kinds = {"granite": _granite, "writing": _writing, "reading": _reading}[model](folder, Path(text))
     (folder / f"{model}.json").write_text(json.dumps(kinds))
     for name, forecast in VARIANTS.items():
         if not (path := folder / f"{model}-{name}.safetensors").exists():
@@ -73,24 +73,45 @@ def capture(model: str, folder: Path, text: str = "") -> None:
                 save_trace(make(name == "constant"), path)
 
 
-def _granite(folder: Path):
+def _granite(folder: Path, _text: Path):
+    """The routers' variance is a default capture's, which owes nothing to these prompts."""
     prompts = [(kind, each) for kind in ("profile", *KINDS) for each in read_prompts(PROMPTS / f"{kind}.txt")]
     kinds, texts = zip(*prompts, strict=True)
     run = Capture(load_pretrained(GRANITE), texts, Sampling(72, len(texts)), folder / "parts")
     run.generate(quiet := Progress(disable=True))
-    return lambda pooled: run.trace(quiet, GRANITE, "", "", pooled, profile=kinds.count("profile")), kinds
+    posteriors = list(run._prose_posteriors(quiet))
+    config = run.pretrained.config
+    options = {"cut_loops": True, "profile": kinds.count("profile"), "posteriors": posteriors}
+    return lambda pooled: assemble(
+        run.parts, run._gates, Provenance(model=GRANITE, config=config), pooled, **options
+    ), kinds
 
 
-def _token(folder: Path, text: Path, each: int = 48):
-    """Prompts of 150 characters, which the model continues for 64 tokens."""
+def _passages(text: Path, length: int, each: int = 48) -> list[tuple[str, str]]:
+    """Kinds, and passages of that many characters from the token model's test split and from Python's library."""
     prose = "\n".join(path.read_text()[-(path.stat().st_size // 21) :] for path in sorted(text.iterdir()))
     code = "\n".join(path.read_text() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[n-z]*.py")))
-    prompts = []
+    passages = []
     for source, kinds in ((prose, ("profile", "familiar")), (code, ("code",))):
-        places = 150 * RNG.permutation(len(source) // 150)
-        prompts += [
-            (str(kind), source[at : at + 150]) for kind, at in zip(np.repeat(kinds, each), places, strict=False)
-        ]
+        places = length * RNG.permutation(len(source) // length)
+        pairs = zip(np.repeat(kinds, each), places, strict=False)
+        passages += [(str(kind), source[at : at + length]) for kind, at in pairs]
+    return passages
+
+
+@torch.no_grad()
+def _reading(_folder: Path, text: Path):
+    """Passages of 96 tokens."""
+    checkpoint, (kinds, passages) = load_checkpoint(CHECKPOINT), zip(*_passages(text, 600), strict=True)
+    with record(checkpoint.model) as recorder:
+        checkpoint.model(torch.tensor([checkpoint.tokenizer.encode(each).ids[:96] for each in passages]))
+    options = {"profile": kinds.count("profile"), "posteriors": checkpoint.posteriors}
+    return lambda pooled: recorder.trace(pool_variance=pooled, **options), kinds
+
+
+def _writing(folder: Path, text: Path, each: int = 48):
+    """Prompts of 150 characters, which the model continues for 64 tokens."""
+    prompts = _passages(text, 150, each)
     prompts += [(kind, line) for kind in KINDS[2:] for line in (PROMPTS / f"{kind}.txt").read_text().splitlines()]
     for name, part in (("profile", prompts[:each]), ("later", prompts[each:])):
         (folder / f"{name}.jsonl").write_text("\n".join(json.dumps({"prompt": prompt}) for _, prompt in part))
@@ -121,8 +142,8 @@ def _rank_correlation(pairs: np.ndarray) -> float:
     return spearmanr(*pairs.T).statistic
 
 
-def _doubts(trace: Trace) -> dict[str, np.ndarray]:
-    """`[replayed requests]`, of each sign of doubt."""
+def _uncertainties(trace: Trace) -> dict[str, np.ndarray]:
+    """`[replayed requests]`, of each measure of uncertainty."""
     rates, margins, surprises = History.profile(trace).rates, [], []
     for request in np.flatnonzero(~trace.profile):
         rows = np.arange(*trace.bounds[request : request + 2])
@@ -140,10 +161,10 @@ def variance(model: str, folder: Path) -> None:
     trace, kinds = _load(model, folder)
     kinds, alone = kinds[~trace.profile], np.eye(trace.requests, dtype=bool)[~trace.profile]
     errors = np.array([1 - measure(trace, "forecast.1", [0.1], request).recall for request in alone])
-    for name, doubt in _doubts(trace).items():
-        groups = [kinds == kind for kind in KINDS[1:]] + [kinds != "familiar"]
-        cells = [_with_interval(_auroc, doubt[kinds == "familiar"], doubt[group]) for group in groups]
-        print(name, *cells, _with_interval(_rank_correlation, np.column_stack([doubt, errors])), sep=" | ")
+    for name, uncertainty in _uncertainties(trace).items():
+        groups = [kinds == kind for kind in KINDS[1:] if kind in kinds] + [kinds != "familiar"]
+        cells = [_with_interval(_auroc, uncertainty[kinds == "familiar"], uncertainty[group]) for group in groups]
+        print(name, *cells, _with_interval(_rank_correlation, np.column_stack([uncertainty, errors])), sep=" | ")
 
 
 def coverage(model: str, folder: Path) -> None:
@@ -215,7 +236,7 @@ def caches(model: str, folder: Path) -> None:
 
 @torch.no_grad()
 def harm(model: str, folder: Path) -> None:
-    """Whether doubt says what a request loses by the same drops: its two lightest experts, in a quarter of layers."""
+    """Whether uncertainty says what a request loses without its two lightest experts, in a quarter of the layers."""
     trace, _ = _load(model, folder)
     granite, divergences = load_pretrained(GRANITE).model, []
     torch.manual_seed(0)
@@ -236,8 +257,8 @@ def harm(model: str, folder: Path) -> None:
         with intercept(find_routers(granite), drop):
             changed = granite(tokens).logits[decode].float().log_softmax(-1)
         divergences += [each.mean() for each in (exact.exp() * (exact - changed)).sum(1).split(decode.sum(1).tolist())]
-    for name, doubt in _doubts(trace).items():
-        print(name, _with_interval(_rank_correlation, np.column_stack([doubt, divergences])), sep=" | ")
+    for name, uncertainty in _uncertainties(trace).items():
+        print(name, _with_interval(_rank_correlation, np.column_stack([uncertainty, divergences])), sep=" | ")
 
 
 if __name__ == "__main__":

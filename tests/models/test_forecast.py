@@ -80,6 +80,14 @@ def test_a_variance_that_depends_on_the_input_beats_a_pooled_one_when_the_noise_
     assert log_loss(trace, "forecast.1") < 0.95 * log_loss(forecast(inputs, 48, pool_variance=True), "forecast.1")
 
 
+def test_sets_widen_to_keep_their_promise_on_traffic_that_is_harder_than_the_profile(inputs, monkeypatch):
+    replayed = np.repeat(~choose_profile(48), 60)[:, None]
+    changed = inputs + replayed * np.random.default_rng(3).normal(0, 0.3, inputs.shape)
+    assert measure(forecast(changed, 48, pool_variance=True), "forecast.1").coverage[0.1] > 0.87
+    monkeypatch.setattr(regression, "TEMPERATURE_PRECISION", np.inf)
+    assert measure(forecast(changed, 48, pool_variance=True), "forecast.1").coverage[0.1] < 0.7
+
+
 def test_no_forecast_is_stored_for_a_request_that_was_fitted_on(trace):
     covered = trace.signals["forecast.1"].covered.reshape(48, 60)
     fitted = trace.profile & ~calibration_requests(trace.profile)

@@ -5,6 +5,7 @@
 3. A Gaussian process over the request's earlier tokens corrects that, by the errors made on like inputs.
 4. The variance is each expert's own, times a factor from the regression's posterior, the input and the recent errors.
 5. p_e follows from how many standard deviations the mean lies above the top-k threshold.
+6. A temperature, from the request's earlier outcomes, corrects what overconfidence is left.
 
 Each stage is fitted to errors that the regression made on spans that it had left out.
 """
@@ -79,9 +80,12 @@ class LayerForecast:
         linear = self._prior_mean(inputs) + (features @ self._weights + self._intercept).reshape(truth.shape)
         recalled, novelty = _recall(inputs, truth - linear)
         belief = _Belief(linear + self._trust * recalled, truth, novelty, self._regression.variance(features))
-        signs = self._signs_of_doubt(belief, features @ self._doubt_weights + self._doubt_intercept)
-        factor = self._variance_factor(signs)
-        return np.stack([link(self._evidence(belief.mean, factor, lead)) for lead, link in enumerate(self._links)], 1)
+        predictors = self._error_predictors(belief, features @ self._size_weights + self._size_intercept)
+        factor = self._variance_factor(predictors)
+        chances = [
+            link(self._evidence(belief.mean, factor, lead), truth[:, lead, 1]) for lead, link in enumerate(self._links)
+        ]
+        return np.stack(chances, 1)
 
     def _features(self, span: Span, inputs: np.ndarray) -> np.ndarray:
         return np.hstack([inputs if self._basis is None else inputs @ self._basis, span.logits(), span.weights()])
@@ -106,38 +110,38 @@ class LayerForecast:
     def _fit_variance(
         self, regression: BayesianLinear, beliefs: list[_Belief], scored: np.ndarray, pooled: bool
     ) -> np.ndarray:
-        """Regress the log of each token's squared error on the features, then on every sign of doubt.
+        """Regress the log of each token's squared error on the features, then on every predictor of it.
 
         The features explain only what the posterior's variance leaves. On the profile they could stand in for it, but
         on other traffic they are as stale as the forecast.
         """
         sizes = [np.log(self._error_size(belief)) for belief in beliefs]
-        doubts = [np.log(belief.variance + _TINY)[:, None] for belief in beliefs]
-        size, doubt = np.concatenate(sizes)[scored], np.concatenate(doubts)[scored]
-        slope = np.linalg.lstsq(doubt - doubt.mean(), size)[0]
-        rests = [each - slope * variance for each, variance in zip(sizes, doubts, strict=True)]
-        self._doubt_weights, self._doubt_intercept, errors = regression.solve(rests)
-        by_span = [self._signs_of_doubt(*each) for each in zip(beliefs, map(np.subtract, rests, errors), strict=True)]
-        signs = np.concatenate(by_span)[scored]
-        slopes = [np.linalg.lstsq(signs[:, lead], size[:, lead], rcond=1e-3)[0] for lead in range(size.shape[1])]
-        self._doubt_slopes = np.stack(slopes) * (not pooled)
-        return self._variance_factor(signs)
+        log_variances = [np.log(belief.variance + _TINY)[:, None] for belief in beliefs]
+        size, log_variance = np.concatenate(sizes)[scored], np.concatenate(log_variances)[scored]
+        slope = np.linalg.lstsq(log_variance - log_variance.mean(), size)[0]
+        rests = [each - slope * variance for each, variance in zip(sizes, log_variances, strict=True)]
+        self._size_weights, self._size_intercept, errors = regression.solve(rests)
+        by_span = [self._error_predictors(*each) for each in zip(beliefs, map(np.subtract, rests, errors), strict=True)]
+        predictors = np.concatenate(by_span)[scored]
+        slopes = [np.linalg.lstsq(predictors[:, lead], size[:, lead], rcond=1e-3)[0] for lead in range(size.shape[1])]
+        self._factor_slopes = np.stack(slopes) * (not pooled)
+        return self._variance_factor(predictors)
 
     def _error_size(self, belief: _Belief) -> np.ndarray:
         """`[n, leads]`: the squared error of a token's logits, in units of the usual one."""
         return ((belief.truth - belief.mean)[:, :, 0] ** 2 / self._variance).mean(axis=2) + 0.05
 
-    def _signs_of_doubt(self, belief: _Belief, expected_size: np.ndarray) -> np.ndarray:
-        """`[n, leads, signs]`."""
+    def _error_predictors(self, belief: _Belief, expected_size: np.ndarray) -> np.ndarray:
+        """`[n, leads, predictors]`."""
         recent = lfilter([0, 0.2], [1, -0.8], np.log(self._error_size(belief)), axis=0)  # of earlier tokens only
         spread = np.log(belief.mean[:, :, 0].var(axis=2) / self._variance.mean(axis=1) + 0.05)
         novelty, variance = np.log([belief.novelty, belief.variance + _TINY])[..., None]
-        signs = np.broadcast_arrays(1.0, expected_size, recent, spread, novelty, variance)
-        return np.stack(signs, 2, dtype=np.float32)
+        predictors = np.broadcast_arrays(1.0, expected_size, recent, spread, novelty, variance)
+        return np.stack(predictors, 2, dtype=np.float32)
 
-    def _variance_factor(self, signs: np.ndarray) -> np.ndarray:
+    def _variance_factor(self, predictors: np.ndarray) -> np.ndarray:
         """`[n, leads]`."""
-        return np.exp((signs * self._doubt_slopes).sum(axis=2).clip(-4, 4))
+        return np.exp((predictors * self._factor_slopes).sum(axis=2).clip(-4, 4))
 
     def _evidence(self, mean: np.ndarray, factor: np.ndarray, lead: int) -> np.ndarray:
         """`[n, experts, kinds]` for the link. The arcsinh lets the tails be other than logistic."""

@@ -5,6 +5,7 @@ from typing import Self
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve, cholesky, eigh, solve_triangular
+from scipy.signal import lfilter
 from scipy.special import expit
 
 MAX_WIDTH = 1024  # wider inputs enter a regression through this many principal directions
@@ -15,6 +16,10 @@ JUDGED_OUTPUTS = 40  # this many are enough to choose among them
 SHARPNESS = 3.0  # how fast the kernel falls as two inputs' cosine does
 DRIFT, DRIFT_TOKENS = 0.05, 10.0  # a little of each error carries over to the tokens just after it
 NOISE = 0.15
+
+# The precision of the prior on the log of a request's temperature, and the share of its evidence that a token passes
+# on. These were chosen on Granite too, with prompts of code, mathematics and other languages.
+TEMPERATURE_PRECISION, TEMPERATURE_MEMORY = 10.0, 0.98
 
 
 class BayesianLinear:
@@ -106,10 +111,24 @@ class Link:
             offsets -= ((excess.sum(axis=0) + 10 * offsets) / (curvature.sum(axis=0) + 10)).clip(-1, 1)
         return cls(slopes, offsets, float(outcomes.sum(axis=1).mean()))
 
-    def __call__(self, evidence: np.ndarray) -> np.ndarray:
-        log_odds = evidence @ self.slopes + self.offsets
+    def __call__(self, evidence: np.ndarray, outcomes: np.ndarray) -> np.ndarray:
+        """p_e for a request's tokens in turn, each tempered by how overconfident the *earlier* ones proved to be.
+
+        The temperature is one Newton step from 1. It keeps p_e calibrated on traffic that the fit never saw.
+        """
+        log_odds = self._normalised(evidence @ self.slopes + self.offsets)
+        p = expit(log_odds)
+        curvature = p * (1 - p) + 1e-9
+        centred = log_odds - np.average(log_odds, 1, curvature, keepdims=True)
+        terms = np.stack([(outcomes - p) * centred, curvature * centred**2]).sum(axis=2)  # [2, n]
+        slope, information = lfilter([0, 1], [1, -TEMPERATURE_MEMORY], terms)
+        sharpness = np.exp((slope / (information + TEMPERATURE_PRECISION)).clip(-1, 1), dtype=np.float32)
+        return expit(self._normalised(log_odds * sharpness[:, None]))
+
+    def _normalised(self, log_odds: np.ndarray) -> np.ndarray:
+        """Shifted so that each token's p_e sum to `total`."""
         for _ in range(6):
             p = expit(log_odds)
             excess = p.sum(axis=1, keepdims=True) - self.total
-            log_odds -= (excess / ((p * (1 - p)).sum(axis=1, keepdims=True) + 1e-3)).clip(-1, 1)
-        return expit(log_odds)
+            log_odds = log_odds - (excess / ((p * (1 - p)).sum(axis=1, keepdims=True) + 1e-3)).clip(-1, 1)
+        return log_odds
