@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from moesim.errors import InputError, suggest
-from moesim.tables import key, parse_json
+from moesim.tables import key
+from moesim.text import parse_json
 
 MAX_BYTES = 256 << 20
 _TEXT_KEYS = ("prompt", "text", "question", "instruction", "input", "content")

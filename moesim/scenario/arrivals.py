@@ -7,12 +7,14 @@ import numpy as np
 import pandas as pd
 
 from moesim.engine.requests import Schedule
-from moesim.errors import InputError
+from moesim.errors import InputError, located
 from moesim.system.deployment import CLOCK_UNITS, MAX_REQUEST_TOKENS, MAX_REQUESTS
-from moesim.tables import HEADER_LINES, Column, key, measure, open_table, read_table
+from moesim.tables import HEADER_LINES, Column, key, open_table, read_table, to_numbers
+from moesim.text import open_text
 from moesim.units import format_span
 
 MAX_BYTES = 1_000_000_000
+_TOO_LONG = f"{{}} is past the limit of {MAX_REQUESTS:,} requests or {MAX_BYTES:,} bytes. Keep a part of it."
 _LENGTHS = {
     "prompt_tokens": Column(
         int, ("ContextTokens", "input_length", "input_toks", "input_tokens", "Request tokens", "num_prefill_tokens")
@@ -22,18 +24,9 @@ _LENGTHS = {
     ),
 }
 _TIMES = ("arrival", "arrival_time", "arrived_at", "timestamp", "time")
-_SPELLINGS = {
-    "s": "s",
-    "sec": "s",
-    "seconds": "s",
-    "ms": "ms",
-    "milliseconds": "ms",
-    "us": "us",
-    "μs": "us",
-    "ns": "ns",
-}
+_SPELLINGS = {"s": ("s", "sec", "seconds"), "ms": ("ms", "milliseconds"), "us": ("us", "μs"), "ns": ("ns",)}
 _UNIT_OF = {  # by the key of a column's name, the most telling first
-    **{key(name + spelling): unit for name in _TIMES for spelling, unit in _SPELLINGS.items()},
+    **{key(name + spelling): unit for name in _TIMES for unit in _SPELLINGS for spelling in _SPELLINGS[unit]},
     "seconds": "s",
     **dict.fromkeys(map(key, _TIMES)),
 }
@@ -50,10 +43,8 @@ _MOST_PER_SECOND = 500  # a long file that is denser than this in Mooncake's mil
 
 def read_arrivals(path: Path, unit: str | None = None) -> Schedule:
     """`unit` is that of times that are numbers. Dates need none."""
-    size, lines = measure(path, MAX_BYTES)  # a week of Azure's is gigabytes, so this comes before parsing
-    too_long = f"{path} is past the limit of {MAX_REQUESTS:,} requests or {MAX_BYTES:,} bytes. Keep a part of it."
-    if size > MAX_BYTES or lines > MAX_REQUESTS + HEADER_LINES:
-        raise InputError(too_long)
+    if _is_too_long(path):  # a week of Azure's is gigabytes, so this comes before parsing
+        raise InputError(_TOO_LONG.format(path))
     known = {*_UNIT_OF, *(key(each) for name, column in _LENGTHS.items() for each in (name, *column.aliases))}
     header = {key(name): name for name in open_table(path, lambda name: key(name) in known).names}
     name = next((header[each] for each in _UNIT_OF if each in header), None)
@@ -61,11 +52,12 @@ def read_arrivals(path: Path, unit: str | None = None) -> Schedule:
         raise InputError(f"{path}: there is no column of times. Add `timestamp` for dates, or `arrival_s` for seconds.")
     table = read_table(path, {name: Column(str), **_LENGTHS, "hash_ids": Column(object, optional=True)})
     if len(table) > MAX_REQUESTS:
-        raise InputError(too_long)
+        raise InputError(_TOO_LONG.format(path))
     if (moments := _dates(table[name], compact=not unit)) is not None:
         seconds = (moments - moments.min()).dt.total_seconds()
     else:
-        times = read_table(path, {name: Column(float), **_LENGTHS})[name]
+        with located(path):
+            times = to_numbers(table[name])
         _refuse(path, ~np.isfinite(times), "the time is not finite")
         seconds = (times - times.min()) * CLOCK_UNITS[unit or _unit(path, name, times, header.keys() >= _MOONCAKE)]
     lengths = table[list(_LENGTHS)]
@@ -85,9 +77,17 @@ def read_arrivals(path: Path, unit: str | None = None) -> Schedule:
     return Schedule(seconds.to_numpy(float)[order], prompts, outputs, *blocks)
 
 
+def _is_too_long(path: Path) -> bool:
+    size = lines = 0
+    with open_text(path) as file:
+        while size <= MAX_BYTES and (block := file.read(1 << 23)):
+            size, lines = size + len(block), lines + block.count("\n")
+    return size > MAX_BYTES or lines > MAX_REQUESTS + HEADER_LINES
+
+
 def _blocks(path: Path, cells: pd.Series, prompts: np.ndarray) -> tuple[list[list[str]] | None, int]:
     """Each prompt's hashes, and the tokens that one stands for: the power of two that fits their number."""
-    hashes = [re.findall(r"[-\w]+", str(cell)) for cell in cells.fillna("")]
+    hashes = [re.findall(r"[-.\w]+", str(cell)) for cell in cells.fillna("")]
     counts = np.array([len(each) for each in hashes])
     if not counts.any():
         return None, 0

@@ -1,34 +1,20 @@
 """The JSON documents of a dump: one, a list of them, or one after another as in JSONL or an event stream."""
 
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from moesim.errors import InputError
+from moesim.text import open_text
 
 _BLOCK = 1 << 20  # characters
 # Spaces, comment lines, and the framing of server-sent events, with the headers that `curl -i` puts above them.
 _BETWEEN = re.compile(r"(?:\s+|data:|\[DONE\]|(?:#|//|```|:|event:|id:|retry:).*|HTTP/.*(?:\n[\w-]+:.*)*)*")
 _LOG_LINE = re.compile(r'\[[^][{}"\n]*\][^#\n]*[A-Za-z]')  # such as `[12:00:01] layer 3`
-
-
-@contextmanager
-def open_text(path: Path, errors: str = "strict") -> Iterator[IO[str]]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise InputError("this text is not in UTF-8. Save it again in that encoding.") from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError("this is not a whole gzip file. If it is unpacked, take .gz off its name.") from error
 
 
 def is_json(path: Path) -> bool:

@@ -63,7 +63,7 @@ def test_the_first_of_two_merged_mappings_wins_though_both_have_one_ancestor():
         ("sweep:\n  budget.expert: [1]", "", "", "line 8: budget.expert: .* Did you mean 'experts'"),
         ("sweep:\n  budget.experts: 1", "", "", "line 8: .* a list"),
         ("title: !!python/object/apply:os.getcwd []", "", "", "line 7: .* plain values only"),
-        ("---\ntitle: x", "", "", "line 7: a second document"),
+        ("---\ntitle: x", "", "", "line 8: this is in a second document"),
         ("", "  pcie:", "  gpus: 1025\n  pcie:", "limit of 1,024"),
         ("sweep: {" + ", ".join(f"k{n}: [1, 2, 3, 4]" for n in range(30)) + "}", "", "", "the limit is 10,000"),
         ("seeds: 1000000000", "", "", "10,000"),
@@ -75,7 +75,9 @@ def test_the_first_of_two_merged_mappings_wins_though_both_have_one_ancestor():
             "",
             "aliases",
         ),
-        ("title: &loop [*loop]", "", "", "no finished anchor"),
+        ("title: &loop [*loop]", "", "", "limit of 32 levels"),
+        ("title: " + "[" * 5000, "", "", "limit of 32 levels"),
+        ("policies: {a: &a {miss: fetch}, b: {<<: *a, cache: lru, cache: lfu}}", "", "", "'cache' is already"),
     ],
     ids=lambda value: value[:24],
 )
@@ -89,7 +91,6 @@ def test_a_fault_is_named_with_its_place_and_mend(scenario, more, old, new, mess
     [
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: text.encode("utf-16"),
         lambda text: text.replace(": ", ":\t").replace("\n", "\t\n").encode(),
         lambda text: ("---\n" + text.replace("\n", "  \n\n") + "---\n").encode(),
     ],
@@ -99,6 +100,14 @@ def test_a_scenario_reads_the_same_however_it_was_saved(scenario, save):
     clean = read_document(path).value
     path.write_bytes(save(path.read_text(encoding="utf-8")))
     assert read_document(path).value == clean
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "latin-1"])
+def test_a_scenario_in_another_encoding_is_told_so(scenario, encoding):
+    path = scenario("title: Café\n")
+    path.write_bytes(path.read_text(encoding="utf-8").encode(encoding))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read_document(path)
 
 
 def test_mutated_scenarios_end_in_a_result_or_a_message(scenario):

@@ -237,10 +237,11 @@ def changed(place, value, ids=IDS):
         (numbered([*range(5, 15), *range(2, 12)]), [], "line 32: the token numbers start again, but not where"),
         (numbered([0, 0, *range(1, 19)]), [], "line 5 gives a token's layer 0 a second time"),
         (by_slot()[:-9], [], "cut short"),
+        ("layer,expert,count\n0,0,703\n0,1,1.403\n", [], "line 3: '1.403' in 'count' is ambiguous"),
         (vllm(6, IDS) | {"prompt_routed_experts": IDS[:6].tolist()}, [], "15 output tokens, but 6 and 20 rows"),
         (csv("layer,expert,count", ((la, 16_383, 1) for la in range(1024))), [], "experts in all"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_faulty_capture_is_refused_with_its_cause(run, dump, options, message):
     assert message in run(dump, *options).err

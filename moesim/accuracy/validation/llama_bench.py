@@ -16,7 +16,8 @@ from moesim.plan.one_machine.quants import find_quant
 from moesim.system.model import load_model
 from moesim.system.sources import is_gguf
 from moesim.system.spec import presets
-from moesim.tables import Column, json_objects, key, read_table
+from moesim.tables import Column, key, read_table
+from moesim.text import json_objects
 
 Record = dict[str, Any]  # under the names of its JSON
 _HEADER = re.compile(r"(?m)^[ \t]*\|? *model *\|.*\| *t/s *\|?\s*$")

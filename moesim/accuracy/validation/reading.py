@@ -15,7 +15,8 @@ from moesim.accuracy.validation.request_log import COLUMNS as LOG_COLUMNS
 from moesim.accuracy.validation.servers import Servers
 from moesim.accuracy.validation.vllm_bench import is_vllm_bench, read_vllm_bench
 from moesim.errors import InputError, suggest
-from moesim.tables import Column, key, measure, open_table, read_table, read_text
+from moesim.tables import Column, key, open_table, read_table
+from moesim.text import read_text
 
 MAX_BYTES = 20_000_000
 LAYOUTS: tuple[type[Layout], ...] = (Kernels, Collectives, Servers, LlamaRuns)
@@ -23,10 +24,8 @@ LAYOUTS: tuple[type[Layout], ...] = (Kernels, Collectives, Servers, LlamaRuns)
 
 def read_measurements(path: Path, given: Mapping[str, Any]) -> tuple[type[Layout], pd.DataFrame] | None:
     """Its layout and rows, in which each column that is `given` has that value. None is a log of requests."""
-    if measure(path, MAX_BYTES)[0] > MAX_BYTES:
-        raise InputError(f"{path} is past the limit of {MAX_BYTES:,} bytes for measurements. Keep a part of it.")
     layout: type[Layout] | None
-    if is_llama_bench(text := read_text(path)):
+    if is_llama_bench(text := read_text(path, MAX_BYTES)):
         layout, table = LlamaRuns, read_llama_bench(path, text, given)
     elif is_vllm_bench(text):
         layout, table = Servers, read_vllm_bench(path, text)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from moesim.accuracy.validation.servers import Server
 from moesim.errors import InputError
-from moesim.tables import json_objects
+from moesim.text import json_objects
 
 _TITLE = "Serving Benchmark Result"
 _PRINTED = {

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from moesim.errors import InputError, suggest
-from moesim.tables import Column, Table, key, open_table
+from moesim.tables import Column, Table, key, open_table, refuse
 from moesim.trace.importers.values import unwrapped
 from moesim.trace.trace import MAX_EXPERTS, MAX_TOP_K, NO_EXPERT
 
@@ -103,11 +103,9 @@ class Columns:
     @property
     def wanted(self) -> dict[str, Column]:
         """What to ask the table for, by the file's own names."""
-        kinds = {"request": Column(str), "slot": Column(int), "weights": Column(object, optional=True)}
+        kinds = {"request": Column(str), "weights": Column(object, optional=True)}
         wanted = {name: kinds.get(role, Column(object)) for role, name in self.names.items()}
-        return wanted | {
-            name: Column(object if slot is None else int, optional=True) for name, (_, slot) in self.numbered.items()
-        }
+        return wanted | dict.fromkeys(self.numbered, Column(object, optional=True))
 
     @property
     def note(self) -> str:
@@ -153,12 +151,6 @@ def lists(cells: pd.Series, kind: type) -> dict[int | None, np.ndarray]:
     padded[np.arange(padded.shape[1]) < counts[:, None]] = values[values != _BREAK]
     padded = _checked(padded.reshape(len(text), -1), cells, kind).reshape(len(text), layers, -1)
     return {layer if layers > 1 else None: padded[:, layer] for layer in range(layers)}
-
-
-def refuse(bad: Any, cells: pd.Series, cause: str) -> None:
-    if bad.any():
-        row = int(bad.argmax())
-        raise InputError(f"line {cells.index[row]}: {str(cells.iloc[row])[:60]!r} in '{cells.name}' {cause}.")
 
 
 def _depth(cell: Any) -> float:

@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -12,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from moesim.errors import InputError
-from moesim.tables import Column, key
+from moesim.tables import THOUSANDS, Column, key, refuse, to_numbers
 from moesim.trace.arrays import PART_IDS, Part
-from moesim.trace.importers.columns import Columns, lists, refuse, role_of
+from moesim.trace.importers.columns import Columns, lists, role_of
 from moesim.trace.importers.dump import Dump, Mend, Refusal
 from moesim.trace.importers.grid import Grid
 from moesim.trace.trace import MAX_EXPERTS, MAX_LAYERS, MAX_TOP_K, check_shape
@@ -27,7 +26,7 @@ _PHASES = dict.fromkeys(["0", "false", "prefill", "prompt", "extend", "p"], 0) |
 def read_rows(columns: Columns) -> Dump:
     with TemporaryFile() as spool:
         reader = _Reader(columns, Grid(spool))
-        for rows in _chunks(columns, columns.wanted):
+        for rows in columns.table.chunks(columns.wanted):
             reader.add(rows)
         reader.finish()
     heading = "\n".join(columns.table.preamble)
@@ -43,11 +42,13 @@ def read_counts(columns: Columns, experts: int) -> tuple[np.ndarray, list[int]]:
     if "experts" not in names:
         cause = f"'{names['count']}' makes this a load table, with no expert column. Add --column count="
         raise Refusal(cause, {"columns": {**columns.given, "count": ""}})
-    wanted = columns.wanted | {names["experts"]: Column(int), names["count"]: Column(float)}
+    wanted = columns.wanted | {names["experts"]: Column(int), names["count"]: Column(str)}
     totals = np.zeros((MAX_LAYERS, MAX_EXPERTS))  # only the pages that are written take memory
     layers = set[int]()
-    for rows in _chunks(columns, wanted):
-        ids, counts = rows[names["experts"]], rows[names["count"]]
+    for rows in columns.table.chunks(wanted):
+        ids, text = rows[names["experts"]], rows[names["count"]]
+        small = text.str.fullmatch(r"\d{1,3}")  # beside which 1.403 may be a count with a thousands separator
+        counts = to_numbers(text, whole=small.any() and (small | text.str.fullmatch(THOUSANDS)).all())
         refuse((ids < 0) | (ids >= MAX_EXPERTS), ids, f"is outside 0 to {MAX_EXPERTS - 1}")
         refuse(counts < 0, counts, "is negative")
         layer = _numbers(columns, rows, "layer", _layer_number)
@@ -55,13 +56,6 @@ def read_counts(columns: Columns, experts: int) -> tuple[np.ndarray, list[int]]:
         check_shape(1, len(layers), 1, experts)
         np.add.at(totals, (layer, ids.to_numpy()), counts.to_numpy())
     return totals[sorted(layers), :experts], sorted(layers)
-
-
-def _chunks(columns: Columns, wanted: dict[str, Column]) -> Iterator[pd.DataFrame]:
-    chunks = filter(len, columns.table.chunks(wanted, others=False))
-    if (first := next(chunks, None)) is None:
-        raise InputError("there are no rows under the header.")
-    return chain([first], chunks)
 
 
 def _numbers(
@@ -181,7 +175,7 @@ class _Reader:
         """For rows of one id: the slot column, or else each row's place in its run of one token and layer."""
         names = self.columns.names
         if "slot" in names:
-            slots = rows[names["slot"]].to_numpy()
+            slots = _numbers(self.columns, rows, "slot", _token_number)
         elif names.keys().isdisjoint({"token", "layer"}):
             slots = np.zeros(len(rows), np.int64)
         else:

@@ -16,8 +16,9 @@ import numpy as np
 from jmespath.exceptions import JMESPathError
 
 from moesim.errors import InputError
+from moesim.text import open_text
 from moesim.trace.arrays import damage, is_array_file, natural
-from moesim.trace.documents import is_json, open_text, read_documents
+from moesim.trace.documents import is_json, read_documents
 
 MAX_BYTES, MAX_LISTS = 512 << 20, 1 << 22
 _TWO_NUMBERS = re.compile(r"(\D*\d+)(\D+\d+\D*)")
