@@ -2,8 +2,10 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import PurePath
+
+from rich.cells import cell_len
 
 from moesim.privacy import without_paths
 
@@ -51,6 +53,17 @@ def listed(names: Sequence[str]) -> str:
     """Up to three by name."""
     shown = [*names[:2], f"{len(names) - 2} others"] if len(names) > 3 else names
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> list[str]:
+    """A table's lines. The columns in `left` are set to the left, and the others to the right."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(cell: str, column: int) -> str:
+        gap = " " * (widths[column] - cell_len(cell))
+        return cell + gap if column in left else gap + cell
+
+    return ["   ".join(map(padded, row, range(len(row)))).rstrip() for row in rows]
 
 
 def factor(value: float) -> str:

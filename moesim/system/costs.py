@@ -97,7 +97,7 @@ class Engine(Preset):
     tokenise: Time = Field(0.0, description="Each token of its prompt")
     lag: Ratio = Field(0.0, description="Decode steps by which scheduling ahead and streaming delay its first token")
     handoff: Time = Field(0.0, description="Arranging to move its KV cache, on a split fleet")
-    acceptance: float = Field(0.6, ge=0, le=1, description="Of each draft in turn, in a measured row that does not say")
+    acceptance: float = Field(0.6, ge=0, le=1, description="Of each draft in turn, for `plan` and `validate`")
 
     paged: bool = Field(True, description="It admits a request with room for its prompt alone, and preempts")
     mixes: bool = Field(True, description="Requests decode in a step that has their attention group's prompts")
@@ -106,6 +106,10 @@ class Engine(Preset):
     dispatch: Dispatch = Field("flat", description="The default of `parallel.dispatch`")
     limits: tuple[Limits, ...] = Field((), description="The defaults of `workload`. The last that suits the GPU holds")
     cuts_chunk: bool = Field(False, description="Their `max_batch_tokens` is shared by a server's attention groups")
+
+    def accepted(self, drafts: int) -> float:
+        """The mean tokens that a step yields, if a draft counts only once those before it are accepted."""
+        return sum(self.acceptance**draft for draft in range(drafts + 1))
 
     def limits_on(self, gpu: Gpu, groups: int = 1) -> dict[str, int]:
         """`max_batch` and `max_batch_tokens` for each of a server's attention `groups`, if it has its own."""

@@ -59,9 +59,9 @@ def draw_up(system: System, placed: np.ndarray, places: int, longest: float, bat
     )
 
 
-def if_resident(system: System, longest: float = 0.0) -> Ledger | None:
-    """The ledger with one copy of each expert, dealt evenly; or None if they and the `longest` request do not fit."""
-    places = -(-system.model.experts // system.units)
+def if_resident(system: System, longest: float = 0.0, redundant: int = 0) -> Ledger | None:
+    """The ledger with the experts and `redundant` more dealt evenly; or None if the `longest` request cannot fit."""
+    places = -(-(system.model.experts + redundant) // system.units)
     placed = np.full(system.gpus, places * (system.model.expert_bytes // system.parallel.experts).sum())
     try:
         ledger = draw_up(system, placed, places, longest, 1)

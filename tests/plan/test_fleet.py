@@ -5,6 +5,7 @@ import json
 import pytest
 
 import moesim
+from moesim.accuracy.validation.servers import Server, Servers
 from moesim.plan.fleet import matching
 from moesim.plan.fleet.bench import Figures
 from moesim.plan.fleet.layouts import Design, Layout, Pool
@@ -15,10 +16,11 @@ from moesim.study.workers import Workers
 
 SMALL = ("--model", "deepseek-v2-lite", "--set", "model.layers=2", "--gpu", "l40s", "--jobs", 1)
 ASKED = (*SMALL, "--gpus", 2, "--prompt", 512, "--output", 8)
+LOAD = {"prompt_tokens": 512, "output_tokens": 8, "concurrency": 1}
 
 
 def search(model, gpus, **asked):
-    return Search(Question(model, "h200-sxm", gpus, 4096, 512, **asked), Workers().do)
+    return Search(Question(model, "h200-sxm", gpus, 4096, 512, **asked), Workers())
 
 
 def test_the_winner_meets_the_limits_and_run_reproduces_it(cli, tmp_path):
@@ -49,6 +51,7 @@ def test_when_nothing_meets_the_limits_it_gives_the_nearest_and_no_winner(cli, t
         (("--model", "deepseek-v3", "--gpu", "l4", "--gpus", 4, "--prompt", 9, "--output", 9), "holds the model"),
         ((*SMALL, "--gpus", 2), "A fleet needs all of"),
         ((*ASKED, "--ram", "64 GB"), "does not take --ram"),
+        ((*ASKED, "--acceptance", "150%"), "acceptance"),
         ((*ASKED, "--engine", "vlm"), "vllm or sglang"),
         ((*ASKED, "--tpot", "30"), "--tpot"),
         ((*ASKED, "--set", "parallel.attention=2"), "the plan chooses that"),
@@ -68,8 +71,15 @@ def test_only_layouts_that_fit_and_would_start_are_tried():
 
 def test_only_a_model_with_a_draft_layer_speculates():
     assert search("deepseek-v3", 8).screen.drafts() == [0, 1, 2, 3]
-    assert search("kimi-k2", 16).screen.drafts() == search("deepseek-v3", 8, acceptance=0).screen.drafts() == [0]
-    assert Question("", "", 1, 1, 2, acceptance=0.5).accepted(2) == 1.75
+    never = search("deepseek-v3", 8, changes={"engine.acceptance": 0})
+    assert search("kimi-k2", 16).screen.drafts() == never.screen.drafts() == [0]
+
+
+def test_a_plan_drafts_at_the_acceptance_that_measured_rows_are_predicted_with():
+    row = Server(model="deepseek-v3", gpu="h200-sxm", gpus=8, engine="sglang", drafts=2, **LOAD)
+    validated = Servers().deployment(row)[0].speculation.accepted
+    assert search("deepseek-v3", 8).bench.accepted(2) == pytest.approx(validated, abs=0.005)
+    assert search("deepseek-v3", 8, changes={"engine.acceptance": 0.5}).bench.accepted(2) == 1.75
 
 
 def test_a_large_fleet_is_copies_of_a_smaller_one():

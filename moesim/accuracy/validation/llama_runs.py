@@ -16,7 +16,7 @@ from moesim.errors import InputError
 from moesim.plan.one_machine.choice import Settings, choose
 from moesim.plan.one_machine.flags import ALL, UBATCH, Flags, overridden
 from moesim.plan.one_machine.gpu_names import find_gpus
-from moesim.plan.one_machine.machine import MAX_GPUS, SLOT, Machine, assemble
+from moesim.plan.one_machine.machine import MAX_GPUS, SLOT, Description, Machine
 from moesim.plan.one_machine.model_file import ModelFile, load_file, quantised
 from moesim.plan.one_machine.prediction import Speed, predict
 from moesim.plan.one_machine.quants import COMMON, KV_TYPES, USUAL, Quant, find_quant, read_quant
@@ -24,7 +24,7 @@ from moesim.plan.one_machine.speed import MAX_TOKENS, Run
 from moesim.system.llama_cpp import Rig
 from moesim.system.ram import Ram, read_ram
 from moesim.system.sources import is_gguf
-from moesim.system.spec import Count, Whole
+from moesim.system.spec import Count, Presets, Whole
 
 _BY_BITS = ("IQ1_M", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q6_K", "Q8_0")
 
@@ -103,21 +103,18 @@ class LlamaRuns(Layout):
         if row.unmodelled:
             raise InputError(row.unmodelled)
         file = self.once((row.folder, row.model, row.quant, row.file_gib), lambda: _file(row))
-        gpus = find_gpus(row.gpu, self.presets)
-        gpus = gpus * row.gpus if len(gpus) == 1 and row.gpus else gpus
-        build, slot = re.fullmatch(r"b?(\d{4,5})", row.build), SLOT.search(row.pcie)
-        machine = assemble(
-            gpus,
-            _ram(row),
-            slot[0] if slot else "",
-            row.cores,
-            row.cpu,
-            row.backend if row.gpus else "cpu",
-            int(build[1]) if build else 0,
-            self.presets,
-        )
+        machine = _description(row, self.presets).machine(self.presets)
         run = Run(row.test == "pp", row.tokens or {"pp": 512, "tg": 128}[row.test], row.depth)
         return Case(file, machine, _flags(row, file, machine, run), run)
+
+
+def _description(row: LlamaRun, own: Presets) -> Description:
+    gpus, build, slot = find_gpus(row.gpu, own), re.fullmatch(r"b?(\d{4,5})", row.build), SLOT.search(row.pcie)
+    gpus = gpus * row.gpus if len(gpus) == 1 and row.gpus else gpus
+    backend = row.backend if row.gpus else "cpu"
+    return Description(
+        gpus, _ram(row), slot[0] if slot else "", row.cores, row.cpu, backend, int(build[1]) if build else 0
+    )
 
 
 def _flags(row: LlamaRun, file: ModelFile, machine: Machine, run: Run) -> Flags:

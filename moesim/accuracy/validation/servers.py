@@ -176,7 +176,7 @@ def _speculation(row: Server, engine: Engine) -> Speculation | None:
         return None
     usual = 1 if row.attention_parallel == "data" else 3 if engine.name == "trtllm" else 2
     drafts = row.drafts or max(usual, int(np.ceil(row.accepted or 1)) - 1)
-    return Speculation(drafts=drafts, accepted=row.accepted or sum(engine.acceptance**n for n in range(drafts + 1)))
+    return Speculation(drafts=drafts, accepted=row.accepted or engine.accepted(drafts))
 
 
 def _within_memory(row: Server, system: System, workload: Workload) -> System:

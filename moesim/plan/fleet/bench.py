@@ -1,7 +1,7 @@
 """Runs a design in the engine, for no longer than it is worth."""
 
 import gc
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import ceil, inf
 from typing import Any
 
@@ -10,11 +10,11 @@ import numpy as np
 from moesim.engine import Fleet
 from moesim.engine.requests import MAX_TOKENS
 from moesim.errors import Infeasible
-from moesim.plan.fleet.layouts import Design, Layout, Pool, Role
+from moesim.plan.fleet.layouts import Design, Layout, Role, one_server
 from moesim.plan.fleet.question import Question
 from moesim.scenario import Scenario
 from moesim.scenario.inputs import Inputs
-from moesim.system.ledger import draw_up
+from moesim.system.ledger import if_resident
 from moesim.system.servers import sites_of
 from moesim.system.startup import obstacles
 from moesim.system.support import DEEPEP_MOST_TOKENS
@@ -44,6 +44,10 @@ class Bench:
     question: Question
     base: Scenario
 
+    def accepted(self, drafts: int) -> float:
+        """At the engine's own acceptance, which is the one that its measured errors hold for."""
+        return round(self.base.engine.accepted(drafts), 2)
+
     def sections(self, design: Design, **workload: Any) -> dict[str, Any]:
         """Those of a scenario that the design sets. Wider servers come first, so that none straddles a node."""
         asked, node = self.question, self.base.hardware.gpus
@@ -51,7 +55,7 @@ class Bench:
         if len(servers) == 1:
             servers[0]["role"] = "both"
         usual = {"concurrency": design.concurrency, "prompt_tokens": asked.prompt, "output_tokens": asked.output}
-        drafts = {"speculation": {"drafts": design.drafts, "accepted": asked.accepted(design.drafts)}}
+        drafts = {"speculation": {"drafts": design.drafts, "accepted": self.accepted(design.drafts)}}
         return {
             "hardware": {"nodes": -(-design.gpus // node), "gpus": node},
             "servers": servers,
@@ -69,19 +73,15 @@ class Bench:
 
     def room(self, layout: Layout, role: Role) -> int:
         """The requests that an attention group can hold; none, if the model does not fit or would not start."""
-        asked, system = self.question, self.scenario(alone(layout, role, 1)).system
+        asked, system = self.question, self.scenario(one_server(layout, role, 1)).system
         if obstacles(system, [layout.redundant]):
             return 0
         output = asked.output * (role != "prefill")
-        places, fit = -(-(system.model.experts + (layout.redundant or 0)) // layout.units), inf
+        fit = inf
         for stage in (share.system for share in sites_of(system)[0].stages):
-            placed = np.full(stage.gpus, places * (stage.model.expert_bytes // layout.experts).sum())
-            try:
-                ledger = draw_up(stage, placed, places, float(stage.kv_bytes(asked.prompt + output)), 1)
-            except Infeasible:
+            if not (ledger := if_resident(stage, float(stage.kv_bytes(asked.prompt + output)), layout.redundant or 0)):
                 return 0
-            held = max(float(stage.kv_bytes(asked.prompt + _HELD * output)), 1.0)
-            fit = min(fit, 0 if ledger.offloads else ledger.kv.min() / held)
+            fit = min(fit, ledger.kv.min() / max(float(stage.kv_bytes(asked.prompt + _HELD * output)), 1.0))
         return int(min(fit, DEEPEP_MOST_TOKENS // (1 + layout.drafts * (role != "prefill"))))
 
     def run(self, design: Design, inputs: Inputs, steps: int = 0, **workload: Any) -> Figures:
@@ -102,7 +102,7 @@ class Bench:
     def serve(self, design: Design, inputs: Inputs, work: float, arrivals: float = inf) -> Figures:
         """The question's closed loop: whole rounds of it if `work` allows, else its start, or its first `arrivals`."""
         asked, count, pool = self.question, design.concurrency, design.pools[-1]
-        accepted, stages = asked.accepted(design.drafts), pool.layout.pipeline
+        accepted, stages = self.accepted(design.drafts), pool.layout.pipeline
         first, chunks = design.pools[0].layout, asked.prompt / design.pools[0].layout.chunk
         a_prompt = asked.prompt * prompt_work(first) + chunks * _STEP_WORK * first.gpus
         prompts, busy = count * accepted / asked.output * a_prompt, min(count, pool.count) * pool.layout.gpus
@@ -118,18 +118,6 @@ class Bench:
 def prompt_work(layout: Layout) -> float:
     """For each token. With replicas, a chunk is no longer counted as the difference of two running totals."""
     return 1.0 if layout.redundant else _PROMPT_WORK
-
-
-def alone(layout: Layout, role: Role, concurrency: int, batch: int = 0) -> Design:
-    """One server."""
-    return Design((Pool(role, 1, layout, batch or ceil(concurrency / layout.groups)),), concurrency)
-
-
-def loaded(design: Design, concurrency: int, room: int) -> Design:
-    """With that many in flight, and no more places to decode than they need."""
-    *others, last = design.pools
-    batch = min(ceil(concurrency / (last.count * last.layout.groups)), room)
-    return replace(design, pools=(*others, last._replace(batch=batch)), concurrency=concurrency)
 
 
 def _begun(fleet: Fleet, steps: int) -> Figures:

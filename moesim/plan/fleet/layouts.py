@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
+from math import ceil
 from typing import Any, Literal, NamedTuple
 
 from moesim.scenario import Scenario
@@ -91,11 +92,21 @@ class Design:
     def drafts(self) -> int:
         return self.pools[-1].layout.drafts
 
+    def with_concurrency(self, concurrency: int, room: int) -> "Design":
+        """With no more places to decode than that many need, nor more than each attention group has `room` for."""
+        *others, last = self.pools
+        batch = min(ceil(concurrency / (last.count * last.layout.groups)), room)
+        return Design((*others, last._replace(batch=batch)), concurrency)
+
     def __str__(self) -> str:
         pools = [
             f"{pool.count} {'' if pool.role == 'both' else pool.role + ' '}× ({pool.layout})" for pool in self.pools
         ]
         return " + ".join(pools) + f", {self.drafts} draft{'s' * (self.drafts > 1)}" * bool(self.drafts)
+
+
+def one_server(layout: Layout, role: Role, concurrency: int, batch: int = 0) -> Design:
+    return Design((Pool(role, 1, layout, batch or ceil(concurrency / layout.groups)),), concurrency)
 
 
 def plain_layouts(base: Scenario, gpus: int) -> Iterator[Layout]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from moesim.plan.fleet.bench import Figures, loaded
+from moesim.plan.fleet.bench import Figures
 from moesim.plan.fleet.layouts import Design, Pool
 from moesim.plan.fleet.question import Question
 from moesim.plan.fleet.screening import Curve, Prefill
+from moesim.plan.pareto import pareto_front
 
 
 @dataclass(frozen=True)
@@ -17,21 +18,24 @@ class Trial:
     figures: Figures
     room: int  # for requests, in each attention group that decodes
     capacity: float  # the tokens a second that its prefill servers can feed
-    at_random: float = np.inf  # and those that they can feed within the limit on TTFT, under Poisson arrivals
+    poisson_capacity: float = np.inf  # the same within the limit on TTFT, under Poisson arrivals
     confirmed: bool = False  # it ran as a whole fleet
 
     @property
     def split(self) -> bool:
         return len(self.design.pools) > 1
 
-    def strain(self, asked: Question) -> float:
+    def limit_ratio(self, asked: Question) -> float:
         """A run that was stopped may not have shown its queue, so it must also stay within `capacity`."""
         fed = 0 if self.figures.whole else self.figures.tokens_per_s / self.capacity
-        return max(asked.strain(self.figures.ttft_p99, self.figures.tpot), fed)
+        return max(asked.limit_ratio(self.figures.ttft_p99, self.figures.tpot), fed)
 
     def rank(self, asked: Question) -> tuple[float, float]:
         """Lower is better. Among those that miss, the nearest comes first."""
-        return round(max(self.strain(asked), 1), 9), -self.figures.tokens_per_s
+        return round(max(self.limit_ratio(asked), 1), 9), -self.figures.tokens_per_s
+
+    def meets(self, asked: Question) -> bool:
+        return self.rank(asked)[0] <= 1
 
 
 def mixed(curve: Curve, gpus: int) -> Iterator[Trial]:
@@ -40,7 +44,7 @@ def mixed(curve: Curve, gpus: int) -> Iterator[Trial]:
     design = Design((Pool("both", count, curve.layout, 1),), 1)
     for each, figures in curve.points.items():
         together = replace(figures, tokens_per_s=count * figures.tokens_per_s)
-        yield Trial(loaded(design, count * each, curve.room), together, curve.room, np.inf)
+        yield Trial(design.with_concurrency(count * each, curve.room), together, curve.room, np.inf)
 
 
 def split(asked: Question, prefill: Prefill, decode: Curve, gpus: int) -> Iterator[Trial]:
@@ -59,7 +63,7 @@ def split(asked: Question, prefill: Prefill, decode: Curve, gpus: int) -> Iterat
         pools = (Pool("prefill", feeders, first, prefill.places), Pool("decode", decoders, second, 1))
         in_flight = max(round(tokens * (tpot + prefill.ttft / output)), 1)  # Little's law
         figures = Figures(tokens, tpot, prefill.ttft, prefill.ttft_p99)
-        design = loaded(Design(pools, 1), in_flight, decode.room)
+        design = Design(pools, 1).with_concurrency(in_flight, decode.room)
         yield Trial(design, figures, decode.room, feeders * prefill.capacity * output, feeders * prefill.rate * output)
 
 
@@ -69,15 +73,11 @@ def shared_rate(asked: Question, prefill: Prefill, decode: Curve) -> tuple[float
     tpots = np.interp(counts, list(decode.points), [each.tpot for each in decode.points.values()])
     tpots += (counts - 1) / asked.output / prefill.capacity
     return min(
-        (max(asked.strain(prefill.ttft, tpot), 1), -count / tpot / decode.layout.gpus)
+        (max(asked.limit_ratio(prefill.ttft, tpot), 1), -count / tpot / decode.layout.gpus)
         for count, tpot in zip(counts, tpots, strict=True)
     )
 
 
 def front(trials: list[Trial]) -> list[Trial]:
     """Those that no other beats in both TPOT and tokens a second, from the fastest for each user."""
-    kept: list[Trial] = []
-    for trial in sorted(trials, key=lambda each: (each.figures.tpot, -each.figures.tokens_per_s)):
-        if not kept or trial.figures.tokens_per_s > kept[-1].figures.tokens_per_s:
-            kept.append(trial)
-    return kept
+    return pareto_front(trials, lambda each: (each.figures.tpot, -each.figures.tokens_per_s))

@@ -13,7 +13,7 @@ from moesim.system.spec import presets
 from moesim.system.startup import ENGINES
 
 MEMORY_SHARE = 0.88  # for weights and the KV cache; activations, CUDA graphs and the all-to-all's buffers take the rest
-_LARGEST_CELL, _MOST_SERVERS = 96, 32
+_MOST_SIMULATED, _MOST_SERVERS = 96, 32
 _ROUTING = {"requests": 96, "prompt_tokens": 48, "decode_tokens": 48}
 _MAY_CHANGE = ("model", "hardware", "trace", "profile", "presets", "engine", "budget", "costs")
 _SEARCHED = ("hardware.nodes", "hardware.gpu", "budget.experts", "budget.host")
@@ -31,15 +31,10 @@ class Question:
     ttft: float = inf
     tpot: float = inf
     engine: str = "sglang"
-    acceptance: float = 0.75  # of each draft, once those before it are accepted
     changes: dict[str, Any] = field(default_factory=dict)
 
-    def accepted(self, drafts: int) -> float:
-        """The mean tokens that a step yields."""
-        return round(sum(self.acceptance**draft for draft in range(drafts + 1)), 2)
-
-    def strain(self, ttft: float, tpot: float) -> float:
-        """Over 1, it passes a limit."""
+    def limit_ratio(self, ttft: float, tpot: float) -> float:
+        """The larger of their ratios to their limits. Over 1, it is a miss."""
         return max(ttft / self.ttft, tpot / self.tpot)
 
     def load(self) -> Comparison:
@@ -70,18 +65,18 @@ class Question:
             raise InputError(f"--engine: a fleet runs vllm or sglang. {suggest(self.engine, ENGINES)}")
         if not 0 < self.gpus <= MAX_GPUS:
             raise InputError(f"--gpus must be from 1 to {MAX_GPUS:,}.")
-        if not (self.ttft > 0 and self.tpot > 0 and 0 <= self.acceptance <= 1):
-            raise InputError("--ttft and --tpot must be above zero, and --acceptance from 0% to 100%.")
+        if not (self.ttft > 0 and self.tpot > 0):
+            raise InputError("--ttft and --tpot must be above zero.")
         for key in self.changes:
             if key.split(".")[0] not in _MAY_CHANGE or key in (*_SEARCHED, "hardware", "engine"):
                 raise InputError(f"--set {key}: the plan chooses that. It takes keys under {', '.join(_MAY_CHANGE)}.")
 
-    def cell(self, base: Scenario, smallest: int) -> int:
+    def simulated_gpus(self, base: Scenario, smallest: int) -> int:
         """The GPUs that are simulated together, if the `smallest` server has that many.
 
         A larger fleet is copies of them, each with its share of the load.
         """
-        node, most = base.hardware.gpus, max(min(_LARGEST_CELL, _MOST_SERVERS * smallest), base.hardware.gpus)
+        node, most = base.hardware.gpus, max(min(_MOST_SIMULATED, _MOST_SERVERS * smallest), base.hardware.gpus)
         if self.gpus <= most:
             return self.gpus
         sizes = range(max(most // 3 // node, 1) * node, most + 1, node)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from moesim.plan.fleet.bench import Bench, Figures, alone, prompt_work
-from moesim.plan.fleet.layouts import Layout, Role, refinements
+from moesim.plan.fleet.bench import Bench, Figures, prompt_work
+from moesim.plan.fleet.layouts import Layout, Role, one_server, refinements
 from moesim.scenario.inputs import Inputs
 
 MOST_DRAFTS = 3
-_WORTH = 1.01  # a refinement that gains less is not worth its trouble
+_LEAST_GAIN = 1.01  # a refinement that gains less is not worth its trouble
 _PREFILL_PLACES = 256
 _BUSIEST = 0.95  # the share of a prefill server's time that may be used
 _PAST_THE_LIMIT = 2.0  # times the limit on TPOT: a curve goes no further
@@ -59,7 +59,7 @@ class Screen:
 
     def refined_prefill(self, plain: Prefill) -> list[Prefill]:
         """Larger steps may cost more in TTFT than they gain, so it is also tried with its own."""
-        best = self._climb(plain.layout, "prefill", self._capacity)
+        best = self._refine(plain.layout, "prefill", self._capacity)
         found = map(self.prefill, dict.fromkeys([best, replace(best, chunk=min(best.chunk, plain.layout.chunk))]))
         return [self._within_ttft(each) for each in found if each]
 
@@ -72,50 +72,49 @@ class Screen:
         curves = [curve for each in drafts if (curve := self._curve(replace(layout, drafts=each), role))]
         if not curves:
             return []
-        best = min(curves, key=self.merit)
+        best = min(curves, key=self.rank)
         count = self.best_point(best)
 
-        def worth(other: Layout) -> float:
+        def score(other: Layout) -> float:
             room = self.bench.room(other, role)
             figures = self._point(other, role, min(count, room * other.groups)) if room else Figures()
-            return figures.tokens_per_s / max(self._strain(figures, role), 1) ** 2
+            return figures.tokens_per_s / max(self._limit_ratio(figures, role), 1) ** 2
 
         more = {"drafts": self.drafts()} if role == "both" else {}
-        better = self._climb(best.layout, role, worth, **more)
+        better = self._refine(best.layout, role, score, **more)
         return curves + [curve for curve in [better != best.layout and self._curve(better, role)] if curve]
 
     def drafts(self) -> list[int]:
-        return list(
-            range(1 + MOST_DRAFTS * bool(self.bench.base.model.draft_layers and self.bench.question.acceptance))
-        )
+        base = self.bench.base
+        return list(range(MOST_DRAFTS + 1)) if base.model.draft_layers and base.engine.acceptance else [0]
 
     def best_point(self, curve: Curve) -> int:
         """The requests in flight that give the most tokens within the limits, or else come nearest."""
-        return min(curve.points, key=lambda count: self._merit(curve.points[count], curve.role))
+        return min(curve.points, key=lambda count: self._rank(curve.points[count], curve.role))
 
-    def merit(self, curve: Curve) -> tuple[float, float]:
+    def rank(self, curve: Curve) -> tuple[float, float]:
         """Lower is better."""
-        miss, tokens = self._merit(curve.points[self.best_point(curve)], curve.role)
+        miss, tokens = self._rank(curve.points[self.best_point(curve)], curve.role)
         return miss, tokens / curve.layout.gpus
 
-    def _merit(self, figures: Figures, role: Role) -> tuple[float, float]:
-        return max(self._strain(figures, role), 1), -figures.tokens_per_s
+    def _rank(self, figures: Figures, role: Role) -> tuple[float, float]:
+        return max(self._limit_ratio(figures, role), 1), -figures.tokens_per_s
 
-    def _strain(self, figures: Figures, role: Role) -> float:
-        return self.bench.question.strain(figures.ttft_p99 if role == "both" else 0, figures.tpot)
+    def _limit_ratio(self, figures: Figures, role: Role) -> float:
+        return self.bench.question.limit_ratio(figures.ttft_p99 if role == "both" else 0, figures.tpot)
 
-    def _climb(self, layout: Layout, role: Role, worth: Callable[[Layout], float], **more: list[Any]) -> Layout:
+    def _refine(self, layout: Layout, role: Role, score: Callable[[Layout], float], **more: list[Any]) -> Layout:
         """Change one field at a time to its best value."""
-        most = worth(layout)
+        most = score(layout)
         for name, values in (more | refinements(self.bench.base, layout, role)).items():
             for other in [replace(layout, **{name: value}) for value in values if value != getattr(layout, name)]:
-                if (own := worth(other)) > most * _WORTH:
+                if (own := score(other)) > most * _LEAST_GAIN:
                     layout, most = other, own
         return layout
 
     def _prompts(self, layout: Layout, count: int, places: int = 0, **workload: Any) -> Figures:
         """Its TTFT has what a split fleet will add, if a decode step is a usual one."""
-        figures = self.bench.run(alone(layout, "prefill", count, places), self.inputs, output_tokens=1, **workload)
+        figures = self.bench.run(one_server(layout, "prefill", count, places), self.inputs, output_tokens=1, **workload)
         engine = self.bench.base.system.serving
         more = engine.handoff + (engine.lag + 0.5) * min(self.bench.question.tpot, _USUAL_STEP)
         return replace(figures, ttft=figures.ttft + more, ttft_p99=figures.ttft_p99 + more)
@@ -149,7 +148,7 @@ class Screen:
         return found
 
     def _point(self, layout: Layout, role: Role, count: int) -> Figures:
-        design, asked = alone(layout, role, count), self.bench.question
+        design, asked = one_server(layout, role, count), self.bench.question
         if role == "both":
             return self.bench.serve(design, self.inputs, _MIXED_WORK, _MIXED_ARRIVALS)
         steps = int(np.clip(256 // count, 3, 16)) * layout.pipeline**2
@@ -165,14 +164,14 @@ class Screen:
             if not (figures := self._point(layout, role, count)).tokens_per_s:
                 break
             points[count] = figures
-            if self._strain(figures, role) > (_PAST_THE_LIMIT if role == "decode" else 1):
+            if self._limit_ratio(figures, role) > (_PAST_THE_LIMIT if role == "decode" else 1):
                 break
         for _ in range(2):
-            strains = {count: self._strain(figures, role) for count, figures in points.items()}
-            high = min((count for count in points if strains[count] > 1), default=0)
+            ratios = {count: self._limit_ratio(figures, role) for count, figures in points.items()}
+            high = min((count for count in points if ratios[count] > 1), default=0)
             low = max((count for count in points if count < high), default=0)
-            if low and strains[low] < 0.95:
-                count = ceil(np.interp(0.98, [strains[low], strains[high]], [low, high]))
+            if low and ratios[low] < 0.95:
+                count = ceil(np.interp(0.98, [ratios[low], ratios[high]], [low, high]))
                 points.setdefault(count, self._point(layout, role, count))
         points = {count: points[count] for count in sorted(points) if points[count].tpot < inf}
         return Curve(layout, role, room, points) if points else None

@@ -1,8 +1,9 @@
 """Screens every layout, refines the promising ones, and confirms the best fleets against the limits."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from math import sqrt
 from typing import Any
 
@@ -11,16 +12,16 @@ import numpy as np
 from moesim.engine.requests import MAX_TOKENS
 from moesim.errors import InputError
 from moesim.plan.fleet import matching
-from moesim.plan.fleet.bench import Bench, loaded
+from moesim.plan.fleet.bench import Bench
 from moesim.plan.fleet.layouts import SIZES, Layout, plain_layouts
 from moesim.plan.fleet.matching import Trial
 from moesim.plan.fleet.question import Question
 from moesim.plan.fleet.screening import Curve, Prefill, Screen
 from moesim.scenario import Comparison
 from moesim.scenario.inputs import Inputs
+from moesim.study.workers import Workers
 from moesim.units import format_size
 
-Do = Callable[[Mapping[str, Callable[[Inputs], Any]], Inputs], Iterable[tuple[str, Any]]]
 _WIDEST = 9  # times the smallest server that holds the model
 _MIXED_LAYOUTS, _FINALISTS = 5, 4
 _CONTENDS = 0.75  # the share of the best estimate that earns the other kind of fleet a confirmation
@@ -44,7 +45,7 @@ class Plan:
 
     @property
     def met(self) -> bool:
-        return self.best.rank(self.question)[0] <= 1
+        return self.best.meets(self.question)
 
     def per_gpu(self, trial: Trial) -> float:
         """Output tokens a second. GPUs that it leaves idle count too."""
@@ -56,42 +57,46 @@ class Plan:
 
 
 class Search:
-    def __init__(self, question: Question, do: Do) -> None:
-        """`do` yields each task's name and result, in any order."""
-        self.asked, self._do, self.comparison = question, do, question.load()
+    def __init__(self, question: Question, workers: Workers) -> None:
+        self.asked, self._workers, self.comparison = question, workers, question.load()
         self.bench = Bench(question, self.comparison.runs[0].scenario)
         self.screen, self.layouts = Screen(self.bench, self.comparison.inputs), self._layouts()
-        self.gpus = question.cell(self.bench.base, self.layouts[0].gpus)
+        self.gpus = question.simulated_gpus(self.bench.base, self.layouts[0].gpus)
 
     def run(self, on_task: Callable[[], None] = lambda: None) -> Plan:
-        layouts, asked, self._on_task = [each for each in self.layouts if each.gpus <= self.gpus], self.asked, on_task
+        self._on_task = on_task
+        prefills, decodes = self._screen()
+        refined = self._refine(prefills, decodes)
+        screened = list(self._fleets([*refined, *decodes]))
+        finalists = self._finalists(screened) if screened else []
+        if not (tuned := self._each([(_tune, each, _TUNING_WORK, _TRIES) for each in finalists])):
+            raise self._no_room()
+        bests = sorted((min(runs, key=self._rank) for runs in tuned), key=self._rank)[:2]
+        longer = [*chain(*self._each([(_tune, each, _FINAL_WORK, 2) for each in bests]))]
+        copies, layouts = self.asked.gpus // self.gpus, {each.layout for each in chain(prefills, decodes, refined)}
+        trials, best = [*chain(*tuned), *longer, *screened], min(longer or bests, key=self._rank)
+        return Plan(self.bench, self.comparison, copies, len(layouts), trials, best)
+
+    def _screen(self) -> tuple[list[Prefill], list[Curve]]:
+        layouts = [each for each in self.layouts if each.gpus <= self.gpus]
         self.screen.prefill(layouts[0])  # reads the files, and compiles the engine once for all workers
         found = self._each([(kind, each) for kind in (Screen.prefill, Screen.decode) for each in layouts])
-        prefills = [each for each in found if isinstance(each, Prefill)]
-        decodes = [each for each in found if isinstance(each, Curve)]
+        return [each for each in found if isinstance(each, Prefill)], [e for e in found if isinstance(e, Curve)]
+
+    def _refine(self, prefills: list[Prefill], decodes: list[Curve]) -> list[Prefill | Curve]:
         calls: list[Any] = [(Screen.refined, "both", each) for each in self._to_mix(prefills, decodes)]
         calls += [(Screen.refined_prefill, each) for each in self._to_prefill(prefills)]
         calls += [(Screen.refined, "decode", each.layout) for each in self._to_decode(decodes)]
-        refined = [each for some in self._each(calls) for each in some]
-        if not (screened := list(self._fleets([*refined, *decodes]))):
-            raise self._no_room()
-        tuned = self._each([(_tune, each, _TUNING_WORK, _TRIES) for each in self._finalists(screened)])
-        if not (confirmed := [each for some in tuned for each in some]):
-            raise self._no_room()
-        bests = sorted((min(some, key=self._rank) for some in tuned if some), key=self._rank)[:2]
-        longer = self._each([(_tune, each, _FINAL_WORK, 2) for each in bests])
-        confirmed += (bests := [each for some in longer for each in some] or bests)
-        count = len({each.layout for each in (*found, *refined) if each})
-        trials = [*confirmed, *screened]
-        return Plan(self.bench, self.comparison, asked.gpus // self.gpus, count, trials, min(bests, key=self._rank))
+        return [*chain(*self._each(calls))]
 
     def _each(self, calls: list[Any]) -> list[Any]:
-        tasks = {str(number): partial(_call, self.bench, *call) for number, call in enumerate(calls)}
+        """Each call is a function of a Screen, and its other arguments. Results keep their order, less empty ones."""
+        tasks = {str(n): partial(_call, self.bench, function, rest) for n, (function, *rest) in enumerate(calls)}
         done = {}
-        for name, result in self._do(tasks, self.comparison.inputs):
+        for name, result in self._workers.do(tasks, self.comparison.inputs):
             done[name] = result
             self._on_task()
-        return [done[name] for name in tasks]
+        return [done[name] for name in tasks if done[name]]
 
     def _rank(self, trial: Trial) -> tuple[float, float]:
         return trial.rank(self.asked)
@@ -108,10 +113,8 @@ class Search:
 
     def _no_room(self) -> InputError:
         base, asked = self.bench.base, self.asked
-        weights, kv = (
-            base.model.shared_bytes + base.model.routed_bytes,
-            base.model.held_bytes(asked.prompt + asked.output),
-        )
+        weights = base.model.shared_bytes + base.model.routed_bytes
+        kv = base.model.held_bytes(asked.prompt + asked.output)
         return InputError(
             f"No server of up to {min(asked.gpus, SIZES[-1])} GPUs holds the model and would start. Its weights take "
             f"{format_size(weights)} and a request's KV cache {format_size(float(kv))}, and each GPU has "
@@ -128,7 +131,7 @@ class Search:
 
     def _to_decode(self, found: list[Curve]) -> list[Curve]:
         """The best of each size, the next best two of any, and the quickest."""
-        found = sorted((each for each in found if each.layout.gpus < self.gpus), key=self.screen.merit)
+        found = sorted((each for each in found if each.layout.gpus < self.gpus), key=self.screen.rank)
         of_each_size = {each.layout.gpus: each for each in reversed(found)}
         quickest = sorted(found, key=lambda each: min(point.tpot for point in each.points.values()))
         return list({each.layout: each for each in [*of_each_size.values(), *found[:3], *quickest[:1]]}.values())
@@ -177,9 +180,8 @@ class Search:
         return list(dict.fromkeys([best, *rival, *near, *others[:1]]))[:_FINALISTS]
 
 
-def _call(bench: Bench, method: Callable[..., Any], *arguments: Any) -> Any:
-    """The last argument is a worker's inputs."""
-    return method(Screen(bench, arguments[-1]), *arguments[:-1])
+def _call(bench: Bench, function: Callable[..., Any], arguments: Sequence[Any], inputs: Inputs) -> Any:
+    return function(Screen(bench, inputs), *arguments)
 
 
 def _tune(screen: Screen, trial: Trial, work: float, tries: int) -> list[Trial]:
@@ -190,11 +192,11 @@ def _tune(screen: Screen, trial: Trial, work: float, tries: int) -> list[Trial]:
     low, high = 0, int(min(places, MAX_TOKENS / (asked.prompt + asked.output))) + 1  # within the limits, and not
     count = min(trial.design.concurrency, high - 1)
     while low * _CLOSE < count < high and len(done) < (tries if low else _TRIES_TO_MEET):
-        design = loaded(trial.design, count, trial.room)
+        design = trial.design.with_concurrency(count, trial.room)
         if not (figures := screen.bench.serve(design, screen.inputs, work)).tokens_per_s:
             break
         done.append(last := replace(trial, design=design, figures=figures, confirmed=True))
-        low, high = (count, high) if last.strain(asked) <= 1 else (low, count)
+        low, high = (count, high) if last.limit_ratio(asked) <= 1 else (low, count)
         count = min(int(count * _step(asked, last)), high - 1) or 1
         if low and high <= design.concurrency * 1.5 and not low * _CLOSE < count < high / _CLOSE:
             count = round(sqrt(low * high))

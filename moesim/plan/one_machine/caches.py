@@ -29,39 +29,35 @@ def cached(setup: Setup) -> list[Cached]:
     """Empty unless some experts are in RAM and the GPU has room for a token's."""
     file, machine, flags, model = setup.file, setup.machine, setup.flags, setup.file.model
     emptied = replace(setup, flags=replace(flags, cpu_moe=file.layers))
-    if machine.integrated or not (flags.split and flags.cpu_moe and setup.fits) or flags.gpu_layers <= file.layers:
+    if machine.integrated or setup.whole_layers_in_ram or not (flags.cpu_moe and setup.fits):
         return []
     spare = (setup.settings.room(machine) - emptied.used[:-1]).clip(min=0)
     split = np.array(flags.split) / sum(flags.split)  # llama.cpp shares the cache out as it does the layers
     budget = min((spare[split > 0] / split[split > 0]).min(), file.experts.sum())
     if (share := budget / file.experts.sum()) < model.top_k / model.experts or not emptied.fits:
         return []
-    run = setup.settings.runs[1]
-    resident, away = (predict(file, machine, each, run).times for each in (replace(flags, cpu_moe=0), emptied.flags))
-    # Seconds a token, if every expert ran on the GPU, on the CPU, or were copied.
-    checks, size = model.layers * machine.backend.handoff, file.expert.sum() * model.top_k
-    fixed = (away.gpu + away.attention) / run.tokens + checks
-    gpu, cpu, copy = (
-        (resident.gpu - away.gpu) / run.tokens,
-        max(away.cpu / run.tokens - checks, 1e-9),
-        size / machine.link,
-    )
-    both = max(1 / (1 / cpu + 1 / copy), size / machine.ram_peak)
+    fixed, gpu, cpu, copy, both = _seconds_a_token(emptied)
     statistics = statistics_of(model)
-    hits, pinned = lru_hit_rate(statistics, share), pinned_hit_rate(statistics, share)
-    options = f"--cpu-moe --load-mode none --moe-cache-mib {int(budget / 2**20)}"
+    hits, pinned = lru_hit_rate(statistics, share), _pinned_hit_rate(statistics, share)
+    copying = f"--cpu-moe --load-mode none --moe-cache-mib {int(budget / 2**20)}"
+    sharing = f"--moe-cache-cpu-share {copy / (cpu + copy):.1f}"
     seconds = [
-        ("llama.cpp's expert cache", options, hits, gpu + (1 - hits) * copy),
-        (
-            "the same, and misses shared with the CPU",
-            f"--moe-cache-cpu-share {copy / (cpu + copy):.1f}",
-            hits,
-            gpu + (1 - hits) * both,
-        ),
+        ("llama.cpp's expert cache", copying, hits, gpu + (1 - hits) * copy),
+        ("the same, and misses shared with the CPU", sharing, hits, gpu + (1 - hits) * both),
         ("the busiest experts pinned", "cache: static, miss: cpu", pinned, max(pinned * gpu, (1 - pinned) * cpu)),
         ("a cache whose hits run during its misses", "cache: lfu, miss: hybrid", hits, max(gpu, (1 - hits) * both)),
     ]
     return [Cached(name, options, rate, float(1 / (fixed + experts))) for name, options, rate, experts in seconds]
+
+
+def _seconds_a_token(emptied: Setup) -> tuple[float, ...]:
+    """Of all but its experts; and of those if they ran on the GPU, on the CPU, were copied, or the last two at once."""
+    file, machine, flags, run = emptied.file, emptied.machine, emptied.flags, emptied.settings.runs[1]
+    resident, away = (predict(file, machine, each, run).times for each in (replace(flags, cpu_moe=0), flags))
+    checks, size = file.model.layers * machine.backend.handoff, file.expert.sum() * file.model.top_k
+    fixed, gpu = (away.gpu + away.attention) / run.tokens + checks, (resident.gpu - away.gpu) / run.tokens
+    cpu, copy = max(away.cpu / run.tokens - checks, 1e-9), size / machine.link
+    return fixed, gpu, cpu, copy, max(1 / (1 / cpu + 1 / copy), size / machine.ram_peak)
 
 
 def statistics_of(model: Model) -> Statistics:
@@ -70,7 +66,7 @@ def statistics_of(model: Model) -> Statistics:
     return known.resized(*shape, np.random.default_rng(0))
 
 
-def pinned_hit_rate(statistics: Statistics, share: float) -> float:
+def _pinned_hit_rate(statistics: Statistics, share: float) -> float:
     busiest = np.append(0, np.sort(statistics.rates, axis=None)[::-1].cumsum())
     return float(np.interp(share, np.linspace(0, 1, len(busiest)), busiest / busiest[-1]))
 

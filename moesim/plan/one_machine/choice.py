@@ -7,7 +7,7 @@ from math import inf
 
 import numpy as np
 
-from moesim.plan.one_machine.flags import UBATCH, Flags
+from moesim.plan.one_machine.flags import CPU, UBATCH, Flags
 from moesim.plan.one_machine.machine import Machine
 from moesim.plan.one_machine.memory import context_bytes, memory
 from moesim.plan.one_machine.model_file import ModelFile
@@ -18,12 +18,14 @@ CONTEXT = 8192
 MARGIN = 2**30  # what llama.cpp's own `--fit` leaves on each GPU, for the driver and for pools that grow
 _UBATCHES = (UBATCH, 1024, 2048, 4096)
 _PROMPT, _GENERATED = 4096, 512  # the request that is made fastest
-_WORTH = 1.03  # a larger micro-batch must gain this much
+_LEAST_GAIN = 1.03  # a larger micro-batch must gain this much
 _SYSTEM = 2**32  # of RAM, or an eighth if that is less
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What the owner wants, within which the flags are chosen."""
+
     context: int = CONTEXT
     kv_type: str = "f16"
     ubatch: int | None = None
@@ -67,6 +69,10 @@ class Setup:
     def fits(self) -> bool:
         return bool(self.ram_needed <= self.ram_room)
 
+    @property
+    def whole_layers_in_ram(self) -> int:
+        return int(np.count_nonzero(self.flags.devices(self.file)[:-1] == CPU))
+
     def rates(self) -> tuple[float, float]:
         """Tokens a second, of the prompt and of generation."""
         prompt, generation = (predict(self.file, self.machine, self.flags, run).rate for run in self.settings.runs)
@@ -84,7 +90,7 @@ def choose(file: ModelFile, machine: Machine, settings: Settings) -> Setup:
         for ubatch in ([settings.ubatch] if settings.ubatch else sizes)
     )
     for other in others:
-        if other.fits >= best.fits and other.request_seconds() * _WORTH < best.request_seconds():
+        if other.fits >= best.fits and other.request_seconds() * _LEAST_GAIN < best.request_seconds():
             best = other
     return best
 

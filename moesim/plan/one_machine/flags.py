@@ -27,6 +27,10 @@ class Flags:
     flash: bool = True
     copies: bool = True  # a prompt's weights go to the GPU, unless `--no-op-offload` says otherwise
 
+    @property
+    def uses_cpu(self) -> bool:
+        return bool(self.cpu_moe or not self.split)
+
     def devices(self, file: ModelFile) -> np.ndarray:
         """`[layers + 1]`: the GPU of each layer, and then of the head. The last `gpu_layers` of them have one."""
         places = file.layers + file.drafts + 1
@@ -45,8 +49,8 @@ class Flags:
         """Whether llama.cpp may overlap micro-batches: only with several GPUs that have every layer whole."""
         return len(self.split) > 1 and not (self.cpu_moe or self.overridden) and CPU not in self.devices(file)
 
-    def command(self, model: str, program: str = "llama-server") -> str:
-        words: list[object] = [program, "--model", model, "--ctx-size", self.context, "--parallel", 1]
+    def command(self, model: str) -> str:
+        words: list[object] = ["llama-server", "--model", model, "--ctx-size", self.context, "--parallel", 1]
         words += (
             ["--n-gpu-layers", self.gpu_layers, "--n-cpu-moe", self.cpu_moe] if self.split else ["--device", "none"]
         )

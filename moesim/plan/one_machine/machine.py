@@ -64,53 +64,60 @@ class Machine:
         return replace(self, rig=rig, **figures)
 
 
-def assemble(
-    gpus: Sequence[Gpu],
-    ram: Ram,
-    pcie: str = "",
-    cores: int | None = None,
-    cpu: str = "",
-    backend: str = "",
-    build: int = 0,
-    own: Presets | None = None,
-) -> Machine:
-    if len(gpus) > MAX_GPUS:
-        raise InputError(f"{len(gpus)} GPUs is past llama.cpp's limit of {MAX_GPUS}.")
-    first = gpus[0] if gpus else None
-    peak = _usual_ram(ram, cpu.lower(), first) if ram.speed else ram.peak
-    backend = (backend_name(backend) or ("cpu" if backend else first.backend)) if first else "cpu"
-    if backend not in (known := {*presets("backends"), *(own or {}).get("backends", {})}):
-        raise InputError(f"There is no backend '{backend}'. {suggest(backend, known)}")
-    if any(gpu.integrated for gpu in gpus):
-        if len(gpus) > 1:
-            raise InputError("An integrated GPU cannot be planned together with another GPU. Name one of them.")
-        chip = with_memory(gpus[0], ram.size or gpus[0].memory)
-        peak = peak if peak and chip.host else chip.bandwidth
-        gpus, ram = [chip.model_copy(update={"bandwidth": peak})], Ram(chip.memory, peak)
-    stated = {"ram_peak": peak, "link": pcie, "cores": cores}
-    usual = first.pcie if first and first.pcie else Link.model_validate("pcie4-x16")
-    return Machine(
-        tuple(gpus) if backend != "cpu" else (),
-        Backend.model_validate(backend, context=own),
-        Backend.model_validate("cpu", context=own),
-        ram.size,
-        peak or _usual_ram(ram, cpu.lower(), first),
-        link_rate(pcie) if pcie else usual.bandwidth,
-        cores or USUAL_CORES,
-        frozenset(name for name, value in stated.items() if not value),
-        build,
-    )
+class Description(NamedTuple):
+    """What is known of a machine. The rest is empty."""
+
+    gpus: Sequence[Gpu]
+    ram: Ram = Ram()
+    pcie: str = ""
+    cores: int | None = None
+    cpu: str = ""  # its name
+    backend: str = ""
+    build: int = 0
+
+    def machine(self, own: Presets | None = None) -> Machine:
+        gpus, ram, backend = tuple(self.gpus), self.ram, self._backend(own)
+        if len(gpus) > MAX_GPUS:
+            raise InputError(f"{len(gpus)} GPUs is past llama.cpp's limit of {MAX_GPUS}.")
+        peak, size = self._usual_ram_peak() if ram.speed else ram.peak, ram.size
+        if any(gpu.integrated for gpu in gpus):
+            if len(gpus) > 1:
+                raise InputError("An integrated GPU cannot be planned together with another GPU. Name one of them.")
+            chip = with_memory(gpus[0], size or gpus[0].memory)
+            peak, size = peak if peak and chip.host else chip.bandwidth, chip.memory
+            gpus = (chip.model_copy(update={"bandwidth": peak}),)
+        stated = {"ram_peak": peak, "link": self.pcie, "cores": self.cores}
+        usual_link = gpus[0].pcie if gpus and gpus[0].pcie else Link.model_validate("pcie4-x16")
+        return Machine(
+            gpus=gpus if backend != "cpu" else (),
+            backend=Backend.model_validate(backend, context=own),
+            cpu=Backend.model_validate("cpu", context=own),
+            ram=size,
+            ram_peak=peak or self._usual_ram_peak(),
+            link=_link_rate(self.pcie) if self.pcie else usual_link.bandwidth,
+            cores=self.cores or USUAL_CORES,
+            assumed=frozenset(name for name, value in stated.items() if not value),
+            build=self.build,
+        )
+
+    def _backend(self, own: Presets | None) -> str:
+        if not self.gpus:
+            return "cpu"
+        name = (backend_name(self.backend) or "cpu") if self.backend else self.gpus[0].backend
+        if name not in (known := {*presets("backends"), *(own or {}).get("backends", {})}):
+            raise InputError(f"There is no backend '{name}'. {suggest(name, known)}")
+        return name
+
+    def _usual_ram_peak(self) -> float:
+        """With the generation and the channels that go with the CPU, or else with a desktop of the GPU's time."""
+        ram, cpu, host = self.ram, self.cpu.lower(), self.gpus[0].host if self.gpus else None
+        by_cpu = next((generation for generation, names in _CPU_GENERATIONS.items() if re.search(names, cpu)), 0)
+        generation = ram.generation or by_cpu or (4 if host and "ddr4" in host.name else 5)
+        channels = ram.channels or next((count for name, count in _CPU_CHANNELS.items() if name in cpu), 0)
+        return ram._replace(generation=generation, channels=channels).usual_peak
 
 
-def _usual_ram(ram: Ram, cpu: str, gpu: Gpu | None) -> float:
-    """The generation and the channels that go with the CPU, or else a desktop of the GPU's time."""
-    by_cpu = next((generation for generation, names in _CPU_GENERATIONS.items() if re.search(names, cpu)), 0)
-    generation = ram.generation or by_cpu or (4 if gpu and gpu.host and "ddr4" in gpu.host.name else 5)
-    channels = ram.channels or next((count for name, count in _CPU_CHANNELS.items() if name in cpu), 0)
-    return ram._replace(generation=generation, channels=channels).usual_peak
-
-
-def link_rate(text: str) -> float:
+def _link_rate(text: str) -> float:
     """Of a slot such as `4.0x16` or `pcie3-x4`."""
     if not (match := SLOT.fullmatch(text.strip())):
         raise InputError(f"'{text}' is not a PCIe slot. Write its generation and lanes, such as 4.0x16.")

@@ -1,4 +1,4 @@
-"""From what the owner of one machine asks, to a file, a machine and their settings."""
+"""From what the owner of one machine asks, to a file, a machine and the settings that they want."""
 
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -9,7 +9,7 @@ from moesim.errors import InputError, located, suggest
 from moesim.plan.one_machine import this_machine
 from moesim.plan.one_machine.choice import CONTEXT, MARGIN, Settings, Setup, choose
 from moesim.plan.one_machine.gpu_names import find_gpus
-from moesim.plan.one_machine.machine import Machine, assemble
+from moesim.plan.one_machine.machine import Description, Machine
 from moesim.plan.one_machine.model_file import keeps_experts, load_file, quantised
 from moesim.plan.one_machine.quants import kv_bits, read_quant
 from moesim.plan.one_machine.speed import MAX_TOKENS
@@ -52,6 +52,11 @@ class Question:
         return choose(file, self._machine(), self._settings(file.trained_context))
 
     @property
+    def stated_ram(self) -> Ram:
+        with located("--ram"):
+            return read_ram(self.ram) if self.ram else Ram()
+
+    @property
     def ignored(self) -> list[str]:
         """The changes that mean nothing to llama.cpp."""
         return [key for key in self.changes if not key.startswith(("model.", "hardware.")) and key not in _SETTINGS]
@@ -68,52 +73,42 @@ class Question:
         return Settings(context, kv_type, self.ubatch, limit, margin)
 
     def _machine(self) -> Machine:
-        own = self.presets
-        rigs = {name: Rig.model_validate(name, context=own) for name in own.get("rigs", {})}
-        if self.rig and self.rig.lower() not in rigs:
-            mend = suggest(self.rig, rigs) if rigs else "Add --presets with the file that `moesim fit` wrote."
-            raise InputError(f"There is no rig '{self.rig}'. {mend}")
-        rigs = {name: rig for name, rig in rigs.items() if name == (self.rig or name).lower()}
-        named = self.gpus or (("+".join(rigs[self.rig.lower()].gpus) or "none",) if self.rig else ())
-        with located("--ram"):
-            ram = read_ram(self.ram) if self.ram else Ram()
-        if named:
-            gpus = [gpu for each in named for gpu in find_gpus(each, own)]
-            machine = assemble(gpus, ram, self.pcie or "", self.cores, "", self.backend or "", self.build or 0, own)
-        else:
-            machine = self._this_machine(ram, own)
+        rigs = self._rigs()
+        machine = self._description(rigs).machine(self.presets)
         if self.changes:
             from moesim.plan.one_machine.overrides import changed  # scenarios are slow to load
 
-            machine = changed(machine, self.changes, own)
-        return self._measured(machine, rigs, own) if rigs else machine
+            machine = changed(machine, self.changes, self.presets)
+        return self._measured(machine, rigs) if rigs else machine
 
-    def _this_machine(self, ram: Ram, own: Presets) -> Machine:
-        cpu, cores, size = this_machine.processor()
-        with located("this machine"):
-            found = this_machine.graphics(cpu, own)
-        ram, build = ram._replace(size=ram.size or size), self.build or this_machine.build()
-        return assemble(
-            found.gpus,
-            ram,
-            self.pcie or found.pcie,
-            self.cores or cores,
-            cpu,
-            self.backend or found.backend,
-            build,
-            own,
-        )
+    def _rigs(self) -> list[Rig]:
+        """The one that is named, or else all of the presets'."""
+        names = self.presets.get("rigs", {})
+        if self.rig and self.rig.lower() not in names:
+            mend = suggest(self.rig, names) if names else "Add --presets with the file that `moesim fit` wrote."
+            raise InputError(f"There is no rig '{self.rig}'. {mend}")
+        return [Rig.model_validate(name, context=self.presets) for name in ([self.rig.lower()] if self.rig else names)]
 
-    def _measured(self, machine: Machine, rigs: dict[str, Rig], own: Presets) -> Machine:
+    def _description(self, rigs: list[Rig]) -> Description:
+        ram = self.stated_ram
+        if self.gpus or self.rig:
+            known = Description([gpu for each in self.gpus or rigs[0].gpus for gpu in find_gpus(each, self.presets)])
+        else:
+            with located("this machine"):
+                known = this_machine.describe(self.presets)
+        stated = {name: getattr(self, name) or getattr(known, name) for name in ("pcie", "cores", "backend", "build")}
+        return known._replace(ram=ram._replace(size=ram.size or known.ram.size), **stated)
+
+    def _measured(self, machine: Machine, rigs: list[Rig]) -> Machine:
         names = [gpu.name for gpu in machine.gpus]
-        alike = [name for name, rig in rigs.items() if self.rig or sorted(rig.gpus) == sorted(names)]
+        alike = [rig for rig in rigs if self.rig or sorted(rig.gpus) == sorted(names)]
         if len(alike) != 1:
             raise InputError(
                 f"--presets has {len(alike) or 'no'} rigs with {' and '.join(names) or 'no GPU'}. "
-                f"Add --rig with one of these: {', '.join(alike or rigs)}."
+                f"Add --rig with one of these: {', '.join(rig.name for rig in alike or rigs)}."
             )
-        rig = rigs[alike[0]]
+        [rig] = alike
         machine = replace(machine, build=machine.build or rig.build).measured_as(rig)
         if self.backend or not (rig.backend and rig.gpus and names):
             return machine
-        return replace(machine, backend=Backend.model_validate(rig.backend, context=own))
+        return replace(machine, backend=Backend.model_validate(rig.backend, context=self.presets))

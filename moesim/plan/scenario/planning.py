@@ -1,6 +1,7 @@
 """A plan: tune on profile requests, confirm on the others, and keep the winner as a scenario."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from math import inf
@@ -11,7 +12,7 @@ from typing import Any
 from moesim.errors import InputError
 from moesim.folder import Folder
 from moesim.plan.scenario.search import Goal, Quality, Search, Trial, front
-from moesim.plan.scenario.space import MEMORY, Deployment, space_of
+from moesim.plan.scenario.space import MEMORY, Deployment, Space, space_of
 from moesim.scenario import Comparison, load_scenario
 from moesim.scenario.origin import portable
 from moesim.study import startup
@@ -62,21 +63,11 @@ class Planner:
         goal = replace(goal, ttft_p99=slo.ttft) if slo and slo.ttft else goal
         space = space_of(comparison, listed_only, splits_memory=min(goal.memory, goal.tpot_p99) < inf)
         self.runtime = max(run.scenario.engine.reserve * bool(run.scenario.hardware.gpu) for run in comparison.runs)
-        given = self.overrides
-        if self.runtime < goal.memory < min((gpu.memory for gpu in first.hardware.gpu), default=inf):
-            self.overrides = given | {"budget.gpu": f"{goal.memory - self.runtime} B"}
         lossy = [each for each in space.starts if each.marked("lossy")]
         space = replace(space, starts=[each for each in space.starts if each not in lossy] or [Deployment.of({})])
-        search = Search(space, goal, self._measure)
-        try:
-            best = search.run()
-        except InputError:  # if nothing runs in that memory, find how much would do
-            if self.overrides is given:
-                raise
-            self.overrides = given
-            best = (search := Search(space, goal, self._measure)).run()
+        search = self._search(space, goal, min((gpu.memory for gpu in first.hardware.gpu), default=inf))
         if goal.quality_loss:
-            self._try_lossy(search, best, [*(each.settings for each in lossy), *space.lossy])
+            self._try_lossy(search, [*(each.settings for each in lossy), *space.lossy])
         elif lossy:
             notes.append("Lossy policies were left out. Allow them with --quality-loss.")
         if not goal.meets(best := search.best):
@@ -85,6 +76,18 @@ class Planner:
             )
         point = {key: value for key, value in best.deployment.settings.items() if key in space.axes and "." in key}
         return self._confirm(search, Deployment.of(point | space.starts[0].settings), notes)
+
+    def _search(self, space: Space, goal: Goal, gpu_memory: float) -> Search:
+        """Within the limit on memory, as a budget. If nothing runs in that, without it, to find how much would do."""
+        given = self.overrides
+        if self.runtime < goal.memory < gpu_memory:
+            self.overrides = given | {"budget.gpu": f"{goal.memory - self.runtime} B"}
+            with suppress(InputError):
+                (search := Search(space, goal, self._measure)).run()
+                return search
+        self.overrides = given
+        (search := Search(space, goal, self._measure)).run()
+        return search
 
     def _with_profile(self) -> tuple[Comparison, list[str]]:
         comparison = load_scenario(self.scenario, self.overrides)
@@ -109,9 +112,9 @@ class Planner:
         changes, trial = self._changes(deployments, tuning), scoring.Trial(self.model)
         return scoring.measure_quality(self.scenario, self.folder, trial, changes, plugins=self.plugins)
 
-    def _try_lossy(self, search: Search, best: Trial, changes: list[dict[str, Any]]) -> None:
+    def _try_lossy(self, search: Search, changes: list[dict[str, Any]]) -> None:
         """A plain run is cheap, so the real model is spent only on what that shows to be better."""
-        goal, candidates = search.goal, []
+        goal, best, candidates = search.goal, search.best, []
         for change in changes:
             deployment = best.deployment.changed(change)
             levels = search.space.axes.get(MEMORY, []) if goal.tpot_p99 < inf else []

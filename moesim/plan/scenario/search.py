@@ -6,8 +6,8 @@ from math import inf
 from typing import NamedTuple
 
 from moesim.errors import InputError
+from moesim.plan.pareto import pareto_front
 from moesim.plan.scenario.space import MEMORY, Deployment, Space
-from moesim.policies.base import DEFAULTS
 from moesim.units import format_seconds, format_size
 
 EXHAUSTIVE = 64  # a space of no more deployments than this is tried whole
@@ -125,7 +125,7 @@ class Search:
 
     def _explore(self) -> None:
         axes, goal = self.space.axes, self.goal
-        swept = {axis: values[0] for axis, values in axes.items() if axis not in DEFAULTS}
+        swept = {axis: axes[axis][0] for axis in self.space.swept}
         starts = [Deployment.of(swept | start.settings) for start in self.space.starts]
         # With too little memory all policies tie, so each starts at every listed level, or else at all there is.
         levels = [None] if None in axes.get(MEMORY, ()) else axes.get(MEMORY, [])
@@ -149,8 +149,8 @@ class Search:
             for axis in axes:
                 if current.offloads or axis not in ("cache", "prefetch", "miss"):
                     current = min([current, *self.along(current.deployment, axis)], key=self.goal.speed_rank)
-            kept = {axis: value for axis, value in current.deployment.settings.items() if axis in self.space.axes}
-            swept = {axis: value for axis, value in kept.items() if axis not in DEFAULTS}
+            settings = current.deployment.settings
+            swept = {axis: settings[axis] for axis in self.space.swept if axis in settings}
             others = self.tried(start.changed(swept) for start in self.space.starts)
             current = min([current, *others], key=self.goal.speed_rank)
             if current is before:
@@ -159,8 +159,4 @@ class Search:
 
 def front(trials: Iterable[Trial]) -> list[Trial]:
     """Those that no other beats in both memory and p99 TPOT, by rising memory."""
-    kept: list[Trial] = []
-    for trial in sorted((each for each in trials if each.ok), key=lambda each: (each.memory, each.tpot_p99)):
-        if not kept or trial.tpot_p99 < kept[-1].tpot_p99:
-            kept.append(trial)
-    return kept
+    return pareto_front(trials, lambda each: (each.memory, each.tpot_p99))

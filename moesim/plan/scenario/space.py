@@ -82,6 +82,11 @@ class Space:
     lossy: list[dict[str, Any]]  # changes to try on the best lossless deployment, if quality may be lost
 
     @property
+    def swept(self) -> list[str]:
+        """The axes that are keys of the scenario, and not kinds of policy."""
+        return [axis for axis in self.axes if axis not in DEFAULTS]
+
+    @property
     def size(self) -> int:
         return len(self.starts) * prod(map(len, self.axes.values()))
 

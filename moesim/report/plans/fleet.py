@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
 from math import inf
@@ -13,13 +14,15 @@ import yaml
 
 from moesim.engine import Fleet
 from moesim.engine.outcome import placements
+from moesim.errors import Taken
 from moesim.files import write_text
+from moesim.folder import Folder
 from moesim.plan.fleet.bench import LABEL
 from moesim.plan.fleet.matching import Trial, front
 from moesim.plan.fleet.search import Plan
 from moesim.report.launch import Launch, launch_text, launches
-from moesim.report.manifest import PAGE
-from moesim.report.plans.scenario import FRONT, SEARCH, WINNER
+from moesim.report.manifest import FRONT, PAGE
+from moesim.report.plans.scenario import SEARCH, WINNER
 from moesim.report.publish import write_compact
 from moesim.report.summary import Summary
 from moesim.report.text import number, printable
@@ -31,22 +34,26 @@ from moesim.tables import write_table
 from moesim.units import format_seconds
 
 LAUNCH, PLACEMENT = "launch.txt", "placement"
-NAMES = (WINNER, SEARCH, LAUNCH, *(f"{PLACEMENT}{pool}.json" for pool in ("", "-pool0", "-pool1")))
-DRAWN = (f"{FRONT}.png", f"{FRONT}.pdf", PAGE)
+_NAMES = (WINNER, SEARCH, LAUNCH, *(f"{PLACEMENT}{pool}.json" for pool in ("", "-pool0", "-pool1")))
+_DRAWN = (f"{FRONT}.png", f"{FRONT}.pdf", PAGE)
+_CAPTION = "Screened fleets are estimates, put together from runs of single servers. The best were then run whole."
 
-_CAPTION = (
-    "Screened fleets are estimates, put together from runs of single servers. The best of them were then run whole. "
-    "`search.csv` has them all."
-)
+
+@contextmanager
+def plan_folder(path: Path, force: bool, draw: bool) -> Iterator[Folder]:
+    with Folder.open(path, "fleet", lambda _: ()) as folder:
+        if any(map(folder.holds, folder.names)) and not force:
+            raise Taken(f"{path} already holds a plan. Choose another folder, or add --force to replace it.")
+        folder.require(_NAMES + _DRAWN * draw)
+        yield folder
 
 
 class Answer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.asked, self.best, self.base = plan, plan.question, plan.best, plan.bench.base
         self.scenario = plan.bench.scenario(self.best.design)
-        self.knows_loads = bool(
-            self.base.trace.file or isinstance(self.base.profile, str) or self.base.trace.synthetic.like
-        )
+        trace = self.base.trace
+        self.knows_loads = bool(trace.file or trace.synthetic.like or isinstance(self.base.profile, str))
 
     @cached_property
     def pools(self) -> list[Launch]:
@@ -58,9 +65,7 @@ class Answer:
     def launch(self) -> str:
         preset = presets("models").get(self.base.model.name, {})
         path = preset.get("id") or self.asked.model.removesuffix("config.json").rstrip("/")
-        is_other = path.endswith(".json") or any(
-            key in self.asked.changes for key in ("model.bits", "model.expert_bits")
-        )
+        is_other = path.endswith(".json") or self.asked.changes.keys() & {"model.bits", "model.expert_bits"}
         return launch_text(self.asked.engine, self.pools, "MODEL" if is_other or not path else path)
 
     def describe(self) -> Iterator[str]:
@@ -78,16 +83,13 @@ class Answer:
             yield f"  {_counted(pool.count * plan.copies, kind)} of {pool.layout}"
         if design.drafts:
             yield (
-                f"  speculation with {_counted(design.drafts, 'draft')}: {asked.accepted(design.drafts)} "
-                f"tokens a step, if each draft is accepted {asked.acceptance:.0%} of the time (--acceptance)"
+                f"  speculation with {_counted(design.drafts, 'draft')}: {plan.bench.accepted(design.drafts)} "
+                f"tokens a step, if each draft is accepted {self.base.engine.acceptance:.0%} of the time (--acceptance)"
             )
         row = self._row(self.best)
-        yield (
-            f"  {number(row['tokens_per_gpu_s'])} output tokens/s for each GPU and {number(row['tokens_per_user_s'])} "
-            f"for each user, with {row['concurrency']:,} requests in flight ({number(row['requests_per_s'])} a second)"
-        )
-        figures = self.best.figures
-        yield f"  mean TPOT {_against(figures.tpot, asked.tpot)}; p99 TTFT {_against(figures.ttft_p99, asked.ttft)}"
+        load = f"{row['concurrency']:,} requests in flight ({number(row['requests_per_s'])} a second)"
+        yield f"  {self._rates()}, with {load}"
+        yield f"  {'; '.join(self._latencies())}"
         yield from ["", self.launch] if plan.met else []
         yield from (f"note: {note}" for note in self.notes)
 
@@ -102,8 +104,8 @@ class Answer:
             notes.append(
                 f"The figures are of the first {format_seconds(self.best.figures.seconds)} of the winner's run."
             )
-        if plan.met and self.best.at_random < 0.95 * self.best.figures.tokens_per_s:
-            rate = number(self.best.at_random * plan.copies / (self.asked.output - 1), 2)
+        if plan.met and self.best.poisson_capacity < 0.95 * self.best.figures.tokens_per_s:
+            rate = number(self.best.poisson_capacity * plan.copies / (self.asked.output - 1), 2)
             notes.append(f"Arrivals at random queue more than a closed loop: allow for about {rate} requests a second.")
         if self.best.split and plan.met:
             notes.append("Put a router in front that hands each request from a prefill server to a decode server.")
@@ -116,11 +118,19 @@ class Answer:
         return [*notes, known_error(self.scenario.model_dump(mode="json"))]
 
     def miss(self) -> str:
-        asked, figures = self.asked, self.best.figures
-        limits = (("mean TPOT", figures.tpot, asked.tpot), ("p99 TTFT", figures.ttft_p99, asked.ttft))
-        passed = [f"a {name} of {_against(value, limit)}" for name, value, limit in limits if value > limit]
+        passed = [f"a {words}" for words, is_past in self._latencies().items() if is_past]
         cause = " and ".join(passed) or "more prompts than it can prefill"
         return f"No fleet meets the limits. The nearest is {self.best.design}, with {cause}."
+
+    def _rates(self) -> str:
+        per_gpu, per_user = number(self.plan.per_gpu(self.best)), number(1 / self.best.figures.tpot)
+        return f"{per_gpu} output tokens/s for each GPU and {per_user} for each user"
+
+    def _latencies(self) -> dict[str, bool]:
+        """Each in words, and whether it is past its limit."""
+        asked, figures = self.asked, self.best.figures
+        limits = (("mean TPOT", figures.tpot, asked.tpot), ("p99 TTFT", figures.ttft_p99, asked.ttft))
+        return {f"{name} of {_against(seconds, limit)}": seconds > limit for name, seconds, limit in limits}
 
     def as_json(self, folder: Path) -> dict[str, Any]:
         plan, design = self.plan, self.best.design
@@ -140,7 +150,15 @@ class Answer:
             "notes": self.notes,
         }
 
-    def save(self, folder: Path, home: Path, draw: bool) -> None:
+    def save(self, folder: Folder, draw: bool) -> list[str]:
+        """In place of any earlier plan. It returns the files' names."""
+        with folder.staging() as stage:
+            self._write(stage, folder.path, draw)
+            written = sorted(path.name for path in stage.iterdir())
+        folder.remove(name for name in folder.names if name not in written)
+        return written
+
+    def _write(self, folder: Path, home: Path, draw: bool) -> None:
         """Into `folder`, whose files will move to `home`."""
         plan = self.plan
         if plan.met:
@@ -154,14 +172,14 @@ class Answer:
         trials = sorted(plan.trials, key=lambda each: (each != self.best, not each.confirmed, each.rank(self.asked)))
         write_table(pd.DataFrame(map(self._row, trials)).drop_duplicates(), folder / SEARCH)
         if draw:
-            self._draw(folder / FRONT)
+            self._write_page(folder)
 
     def _row(self, trial: Trial) -> dict[str, Any]:
         figures, copies = trial.figures, self.plan.copies
         return {
             "fleet": str(trial.design),
             "confirmed": trial.confirmed,
-            "meets_limits": trial.rank(self.asked)[0] <= 1,
+            "meets_limits": trial.meets(self.asked),
             "gpus": trial.design.gpus * copies,
             "concurrency": trial.design.concurrency * copies,
             "requests_per_s": figures.tokens_per_s * copies / (self.asked.output - 1),
@@ -177,50 +195,33 @@ class Answer:
         trials = self.plan.trials
         return [each for each in trials if each.figures.ttft_p99 <= self.asked.ttft] or trials
 
-    def _draw(self, stem: Path) -> None:
+    def _write_page(self, folder: Path) -> None:
         from moesim.report.page import render
-        from moesim.report.plots.canvas import legend
-        from moesim.report.plots.charts import Drawn, charts, describe, legend_keys
-        from moesim.report.style import BOUND, COLUMN, MUTED, PALETTE, SMALL, paper, save, subplots
-
-        def mark(trials: list[Trial], label: str, marker: str, colour: str, size: float, **look: Any) -> None:
-            places = [1 / each.figures.tpot for each in trials], [self.plan.per_gpu(each) for each in trials]
-            look = {"marker": marker, "color": colour, "markersize": size, "linestyle": ""} | look
-            describe(axes.plot(*places, label=label, **look)[0], map(self._details, trials))
+        from moesim.report.plans.front import FrontFigure
+        from moesim.report.style import paper
 
         asked, trials = self.asked, self._within_ttft()
         screened = [each for each in trials if not each.confirmed]
         with paper():
-            figure, axes = subplots(size=(COLUMN, 2.6))
-            mark(screened, "screened", "o", MUTED, 2, alpha=0.3, markeredgewidth=0)
-            for split, name, colour, marker in (
-                (True, "split", PALETTE[0], "o"),
-                (False, "not split", PALETTE[2], "s"),
-            ):
-                if best := front([each for each in screened if each.split == split]):
-                    mark(best, f"best, {name}", marker, colour, 2.5, linestyle="-")
-            mark([each for each in trials if each.confirmed], "whole fleets", "o", BOUND, 3.7, mfc="none", mew=0.6)
-            chosen = "winner" if self.plan.met else "nearest miss"
-            mark([self.best], chosen, "*", PALETTE[1], 8)
-            if asked.tpot < inf:
-                axes.axvline(1 / asked.tpot, color=BOUND, linestyle=":", linewidth=1, label="limit on TPOT")
-            axes.set(xlabel="Tokens a second for each user", ylabel="Output tokens a second for each GPU")
-            axes.set(xlim=(0, None), ylim=(0, None))
+            figure = FrontFigure(lambda trial: (1 / trial.figures.tpot, self.plan.per_gpu(trial)), self._details)
+            figure.mark(screened, "screened", "tried")
+            figure.mark(front([each for each in screened if each.split]), "best, split", "front")
+            figure.mark(front([each for each in screened if not each.split]), "best, not split", "second front")
+            figure.mark([each for each in trials if each.confirmed], "whole fleets", "hollow")
+            figure.mark([self.best], "winner" if self.plan.met else "nearest miss", "winner")
+            figure.limit("limit on TPOT", x=1 / asked.tpot or inf)
             within = all(each.figures.ttft_p99 <= asked.ttft < inf for each in trials)
-            axes.set_title(
+            title = (
                 f"{asked.gpus} × {printable(asked.gpu)}, {asked.prompt:,} tokens in and {asked.output:,} out;\n"
                 + f"p99 TTFT within {format_seconds(asked.ttft)}; " * within
-                + ("recorded routing" if self.base.trace.file else "synthetic routing"),
-                size=SMALL,
+                + ("recorded routing" if self.base.trace.file else "synthetic routing")
             )
-            handles, names = axes.get_legend_handles_labels()
-            legend(figure, dict(zip(names, handles, strict=True)))
-            panels, keys = charts(figure), legend_keys(figure)
-            drawn = Drawn(save(figure, stem).name, "What does speed for each user cost?", _CAPTION, "", panels, keys)
+            labels = {"xlabel": "Tokens a second for each user", "ylabel": "Output tokens a second for each GPU"}
+            drawn = figure.save(folder, title, "What does speed for each user cost?", _CAPTION, xlim=0, **labels)
         synthetic, launch = "" if self.knows_loads else "synthetic routing", self.launch if self.plan.met else ""
         more = {"synthetic": synthetic, "launch": launch, "notes": self.notes[:-1]}
-        page = render("fleet", next(self.describe()).rstrip("."), self._summary(), [drawn], stem.parent, **more)
-        write_text(stem.with_name(PAGE), page)
+        page = render("fleet", next(self.describe()).rstrip("."), self._summary(), [drawn], folder, **more)
+        write_text(folder / PAGE, page)
 
     def _details(self, trial: Trial) -> str:
         row = self._row(trial)
@@ -228,16 +229,13 @@ class Answer:
         return "\n".join([*textwrap.wrap(row["fleet"], 45), load])
 
     def _summary(self) -> Summary:
-        plan, asked, figures, row = self.plan, self.asked, self.best.figures, self._row(self.best)
-        rates = f"{number(row['tokens_per_gpu_s'])} output tokens/s for each GPU and {number(row['tokens_per_user_s'])}"
-        fleet = f"{plan.copies} copies of " * (plan.copies > 1) + str(self.best.design)
-        answer = f"The best fleet gives {rates} for each user." if plan.met else self.miss()
-        why = [
-            f"With {row['concurrency']:,} requests in flight, its mean TPOT is {_against(figures.tpot, asked.tpot)} "
-            f"and its p99 TTFT {_against(figures.ttft_p99, asked.ttft)}."
-        ]
+        plan, design = self.plan, self.best.design
+        fleet = f"{plan.copies} copies of " * (plan.copies > 1) + str(design)
+        answer = f"The best fleet gives {self._rates()}." if plan.met else self.miss()
+        latencies = " and a ".join(self._latencies())
+        why = [f"With {design.concurrency * plan.copies:,} requests in flight, it has a {latencies}."]
         whole = [each for each in plan.trials if each.confirmed]
-        met = [each for each in whole if each.rank(asked)[0] <= 1]
+        met = [each for each in whole if each.meets(self.asked)]
         if rivals := [plan.per_gpu(each) for each in met if each.split != self.best.split]:
             kind = "does not split" if self.best.split else "splits"
             why.append(f"The best that {kind} prefill from decode gives {number(max(rivals))} for each GPU.")

@@ -6,7 +6,7 @@ from typing import Any
 
 from moesim.plan.one_machine.answer import Answer
 from moesim.plan.one_machine.prediction import Speed
-from moesim.report.text import number, printable
+from moesim.report.text import aligned, number, printable
 
 _PARTS = {
     "gpu": "the GPU's work on weights",
@@ -75,55 +75,50 @@ def _verdict(answer: Answer) -> str:
             f"It does not fit: it needs {_gib(setup.ram_needed)} GiB of RAM, and the system leaves "
             f"{_gib(setup.ram_room)}. It will page from disk, at a speed that moesim cannot predict."
         )
-    fits = (
-        "It fits"
-        if setup.machine.ram or not (flags.cpu_moe or not flags.split)
-        else f"It fits if {_gib(setup.ram_needed)} GiB of RAM are free"
-    )
+    unknown_ram = flags.uses_cpu and not setup.machine.ram
+    fits = f"It fits if {_gib(setup.ram_needed)} GiB of RAM are free" if unknown_ram else "It fits"
     if not flags.split:
         return f"{fits}, on the CPU alone."
-    if flags.gpu_layers <= file.layers:
-        return (
-            f"{fits}, with all experts and {(flags.devices(file)[:-1] < 0).sum()} of {file.layers} whole layers in RAM."
-        )
-    in_ram = round(flags.in_ram(file).sum())
-    return f"{fits}, with " + (
-        f"the experts of {in_ram} of {file.model.layers} layers in RAM." if in_ram else "every layer on the GPU."
-    )
+    if whole := setup.whole_layers_in_ram:
+        return f"{fits}, with all experts and {whole} of {file.layers} whole layers in RAM."
+    if in_ram := round(flags.in_ram(file).sum()):
+        return f"{fits}, with the experts of {in_ram} of {file.model.layers} layers in RAM."
+    return f"{fits}, with every layer on the GPU."
 
 
 def _speeds(answer: Answer) -> Iterator[str]:
     setup = answer.setup
-    yield f"{'Tokens a second (80% band)':<30}{'empty context':<26}filling {setup.flags.context:,} tokens"
+    rows = [["Tokens a second (80% band)", "empty context", f"filling {setup.flags.context:,} tokens"]]
     for test, name in (("pp", f"prompt of {setup.settings.runs[0].tokens:,}"), ("tg", "generation")):
         speeds = (answer.speeds[test, full] for full in (False, True))
-        cells = [f"{number(each.rate)} ({number(each.low, 2)} to {number(each.high, 2)})" for each in speeds]
-        yield f"  {name:<28}{cells[0]:<26}{cells[1]}"
+        rows.append([f"  {name}", *(f"{number(e.rate)} ({number(e.low, 2)} to {number(e.high, 2)})" for e in speeds)])
+    yield from aligned(rows, left=(0, 1, 2))
     for test in ("tg", "pp"):
         part, share = _longest(answer.speeds[test, False])
         yield f"The bottleneck of the {_TESTS[test]} is {_PARTS[part]}: {share:.0%} of its time."
     yield ""
 
 
-def _memory(answer: Answer) -> Iterator[str]:
-    yield f"{'Memory (GiB)':<24}" + "".join(f"{name:>9}" for name in (*answer.memory._fields, "total", "room"))
-    for place, (name, room) in enumerate(_devices(answer)):
-        sizes = (*(each[place] for each in answer.memory), answer.memory.total[place], room)
-        yield f"  {printable(name):<22}" + "".join(f"{_gib(each, 2):>9}" for each in sizes)
+def _memory(answer: Answer) -> list[str]:
+    rows = [["Memory (GiB)", *answer.memory._fields, "total", "room"]]
+    for (name, room), *sizes in zip(_devices(answer), *answer.memory, answer.memory.total, strict=True):
+        rows.append([f"  {printable(name)}", *(_gib(each, 2) for each in (*sizes, room))])
+    return aligned(rows)
 
 
-def _upgrades(answer: Answer) -> Iterator[str]:
-    width = max(len(each.change) for each in answer.upgrades) + 2
-    yield f"\n{'What would help' if answer.speeds else 'What would fit':<{width + 2}}{'generation':>14}{'prompt':>14}"
+def _upgrades(answer: Answer) -> list[str]:
+    rows = [["What would help" if answer.speeds else "What would fit", "generation", "prompt"]]
     for change, prompt, generation in answer.upgrades:
-        yield f"  {change:<{width}}{_gain(answer, 'tg', generation):>14}{_gain(answer, 'pp', prompt):>14}"
+        rows.append([f"  {change}", _gain(answer, "tg", generation), _gain(answer, "pp", prompt)])
+    return ["", *aligned(rows)]
 
 
-def _caches(answer: Answer) -> Iterator[str]:
-    yield "\nApart from that command: estimates on synthetic routing, which no measurement has checked"
-    yield f"{'':<44}{'hits':>4}{'generation':>14}"
+def _caches(answer: Answer) -> list[str]:
+    rows = [["", "hits", "generation", ""]]
     for name, options, hit_rate, rate in answer.caches:
-        yield f"  {name:<42}{hit_rate:>4.0%}{_gain(answer, 'tg', rate):>14}  {options}"
+        rows.append([f"  {name}", f"{hit_rate:.0%}", _gain(answer, "tg", rate), options])
+    title = "\nApart from that command: estimates on synthetic routing, which no measurement has checked"
+    return [title, *aligned(rows, left=(0, 3))]
 
 
 def _devices(answer: Answer) -> list[tuple[str, float]]:

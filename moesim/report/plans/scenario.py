@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from math import inf, isnan
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import yaml
@@ -96,7 +95,7 @@ def save_plan(plan: Plan, draw: bool, folder: Path) -> None:
     ]
     write_table(pd.DataFrame(rows), folder / SEARCH)
     if draw:
-        _draw_front(plan, folder / FRONT)
+        _draw_front(plan, folder)
 
 
 def _figures(trial: Trial) -> dict[str, float]:
@@ -110,39 +109,28 @@ def _figures(trial: Trial) -> dict[str, float]:
     }
 
 
-def _draw_front(plan: Plan, stem: Path) -> None:
-    from moesim.report.plots.charts import charts, describe, legend_keys
-    from moesim.report.style import BOUND, COLUMN, MUTED, PALETTE, paper, save, subplots
-
-    def mark(trials: list[Trial], label: str, marker: str, colour: str, size: float, **look: Any) -> None:
-        if trials:
-            places = [each.memory / 1e9 for each in trials], [each.tpot_p99 * 1e3 for each in trials]
-            look = {"marker": marker, "color": colour, "markersize": size, "linestyle": ""} | look
-            describe(axes.plot(*places, label=label, **look)[0], map(_name, trials))
+def _draw_front(plan: Plan, folder: Path) -> None:
+    from moesim.report.plans.front import FrontFigure
+    from moesim.report.style import paper
 
     ran = list(filter(plan.goal.may_trade, plan.trials))
-    barred = [trial for trial in plan.trials if trial.ok and trial not in ran]
-    chosen = ("winner" if plan.met else "nearest miss") + " (lossy)" * plan.tuned.deployment.marked("lossy")
     lossy = [trial for trial in ran if trial.deployment.marked("lossy")]
+    chosen = ("winner" if plan.met else "nearest miss") + " (lossy)" * plan.tuned.deployment.marked("lossy")
     with paper():
-        figure, axes = subplots(size=(COLUMN, 2.9))
-        mark([each for each in ran if each not in lossy], "tried", "o", MUTED, 3, alpha=0.5)
-        mark(lossy, "tried, lossy", "X", PALETTE[3], 4.5)
-        mark(barred, "past the quality or TTFT limit", "s", MUTED, 4.5, mfc="none")
-        mark(plan.front, "Pareto front", "o", PALETTE[0], 3.5, linestyle="-", drawstyle="steps-post")
-        mark([plan.confirmed] * plan.confirmed.ok, f"{chosen}, on other requests", "*", PALETTE[1], 9, mfc="none")
-        mark([plan.tuned], chosen, "*", PALETTE[1], 9)
-        if plan.goal.memory < inf:
-            axes.axvline(plan.goal.memory / 1e9, color=BOUND, linestyle="--", linewidth=1, label="limit on memory")
-        if plan.goal.tpot_p99 < inf:
-            axes.axhline(plan.goal.tpot_p99 * 1e3, color=BOUND, linestyle=":", linewidth=1, label="limit on TPOT")
+        figure = FrontFigure(lambda trial: (trial.memory / 1e9, trial.tpot_p99 * 1e3), _name)
+        figure.mark([each for each in ran if each not in lossy], "tried", "tried")
+        figure.mark(lossy, "tried, lossy", "lossy")
+        figure.mark([e for e in plan.trials if e.ok and e not in ran], "past the quality or TTFT limit", "hollow")
+        figure.mark(plan.front, "Pareto front", "front", drawstyle="steps-post")
+        figure.mark([plan.confirmed] * plan.confirmed.ok, f"{chosen}, on other requests", "winner", mfc="none")
+        figure.mark([plan.tuned], chosen, "winner")
+        figure.limit("limit on memory", x=plan.goal.memory / 1e9)
+        figure.limit("limit on TPOT", y=plan.goal.tpot_p99 * 1e3)
         title = "Deployments tried on the profile requests" + "\n(synthetic routing)" * _synthetic(plan)
-        axes.set(xlabel="Peak memory of a GPU (GB)", ylabel="p99 TPOT (ms)", ylim=(0, None), title=title)
-        figure.legend(loc="outside lower center", ncols=2, columnspacing=0.8, handletextpad=0.3, handlelength=1.4)
-        caption = "No deployment tried is both smaller and faster than one on the front. `search.csv` has them all."
-        drawn = ["What does more memory buy?", caption, "", charts(figure), legend_keys(figure)]
-        write_text(stem.with_suffix(".json"), json.dumps({"verdict": _verdict(plan), "figure": drawn}))
-        save(figure, stem)
+        caption = "No deployment tried is both smaller and faster than one on the front."
+        labels = {"xlabel": "Peak memory of a GPU (GB)", "ylabel": "p99 TPOT (ms)"}
+        drawn = figure.save(folder, title, "What does more memory buy?", caption, **labels)
+    write_text(folder / f"{FRONT}.json", json.dumps({"verdict": _verdict(plan), "figure": drawn[1:]}))
 
 
 def _verdict(plan: Plan) -> Verdict:

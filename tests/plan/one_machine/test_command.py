@@ -4,6 +4,7 @@ import socket
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import replace
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -14,7 +15,7 @@ from pytest import approx
 from moesim.plan.one_machine import this_machine
 from moesim.plan.one_machine.choice import MARGIN, Settings, choose
 from moesim.plan.one_machine.gpu_names import find_gpu
-from moesim.plan.one_machine.machine import assemble
+from moesim.plan.one_machine.machine import Description
 from moesim.plan.one_machine.model_file import load_file
 from moesim.plan.one_machine.quants import read_quant
 from moesim.system.ram import Ram
@@ -76,13 +77,19 @@ def test_an_integrated_gpu_and_its_cpu_share_one_memory(plan):
     assert [plan(*QWEN, "--gpu", "m4-pro", "--ram", ram)["fits"] for ram in ("16 GB", "48 GB")] == [False, True]
 
 
+def test_a_whole_layer_in_ram_is_counted_in_a_file_with_a_draft_layer():
+    file = replace(FILES[0], drafts=1)
+    setup = choose(file, Description([find_gpu("rtx-3090")]).machine(), Settings())
+    assert replace(setup, flags=replace(setup.flags, gpu_layers=file.layers + 1)).whole_layers_in_ram == 1
+
+
 FILES = [load_file(name, read_quant("Q4_K_M")) for name in ("deepseek-v2-lite", "gpt-oss-120b", "qwen3.5-35b-a3b")]
 
 
 @given(st.sampled_from(FILES), st.lists(st.floats(1, 40), min_size=1, max_size=3), st.integers(1, 2**18))
 def test_a_command_never_overfills_a_card(file, gib, context):
     gpus = [find_gpu("rtx-3090").model_copy(update={"memory": int(each * 2**30)}) for each in gib]
-    setup = choose(file, assemble(gpus, Ram()), Settings(context))
+    setup = choose(file, Description(gpus, Ram()).machine(), Settings(context))
     assert all(used <= max(gpu.memory - MARGIN, 0) for used, gpu in zip(setup.used[:-1], gpus, strict=False))
     assert setup.used.sum() > file.size
 
@@ -118,6 +125,7 @@ def test_with_no_hardware_named_it_looks_at_this_machine(plan, monkeypatch, prin
         (("--ram", "64"), "--ram: '64' does not describe RAM"),
         (("--pcie", "fast"), "such as 4.0x16"),
         (("--bits", 4), "not both"),
+        (("--listed",), "which is for a scenario"),
         (("--rig", "mine"), "Add --presets"),
         (("--set", "hardware.hots=x"), "Did you mean 'host'"),
     ],

@@ -7,7 +7,7 @@ from moesim.errors import InputError
 from moesim.plan.one_machine.caches import lru_hit_rate, statistics_of
 from moesim.plan.one_machine.flags import ALL, Flags
 from moesim.plan.one_machine.gpu_names import find_gpu, find_gpus
-from moesim.plan.one_machine.machine import assemble
+from moesim.plan.one_machine.machine import Description
 from moesim.plan.one_machine.model_file import load_file
 from moesim.plan.one_machine.prediction import predict
 from moesim.plan.one_machine.quants import read_quant
@@ -20,7 +20,7 @@ from moesim.trace.synth import synthesise
 
 MIXTRAL = load_file("mixtral-8x7b", read_quant("Q8_0"))
 EXPERT = 176_160_768 * 8.5 / 8
-DESKTOP = assemble(find_gpus("rtx-4090"), read_ram("64 GB DDR5-6000"))
+DESKTOP = Description(find_gpus("rtx-4090"), read_ram("64 GB DDR5-6000")).machine()
 
 
 def test_a_token_reads_its_experts_from_ram_and_copies_nothing():
@@ -53,7 +53,7 @@ def test_a_second_gpu_does_not_speed_up_generation():
 
 def test_the_band_is_wider_when_the_ram_is_not_stated():
     speeds = [
-        predict(MIXTRAL, assemble(DESKTOP.gpus, read_ram(ram)), Flags(cpu_moe=ALL), Run(False, 8))
+        predict(MIXTRAL, Description(DESKTOP.gpus, read_ram(ram)).machine(), Flags(cpu_moe=ALL), Run(False, 8))
         for ram in ("DDR5-5600", "DDR5")
     ]
     assert speeds[0].rate == speeds[1].rate and speeds[1].low < speeds[0].low < speeds[0].rate < speeds[0].high
@@ -132,9 +132,11 @@ def test_no_gpu_of_a_list_is_lost(text):
 
 
 def test_a_macs_ram_sets_its_chip_and_what_metal_may_take():
-    small, large = (assemble(find_gpus(chip), read_ram(ram)) for chip, ram in (("m1-max", "32G"), ("m4-max", "64G")))
+    small, large = (
+        Description(find_gpus(chip), read_ram(ram)).machine() for chip, ram in (("m1-max", "32G"), ("m4-max", "64G"))
+    )
     assert small.gpus[0].usable < 2 / 3 and large.gpus[0].usable == 0.75 and large.ram_peak == 546e9
 
 
 def test_a_servers_cpu_tells_the_channels_that_its_ram_leaves_out():
-    assert assemble([], read_ram("DDR4-3200"), cpu="EPYC 7532").ram_peak == approx(204.8e9)
+    assert Description([], read_ram("DDR4-3200"), cpu="EPYC 7532").machine().ram_peak == approx(204.8e9)
