@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 
 from rich.progress import Progress
 
-from moesim.models.capture.generate import Capture, Sampling, generation_arguments
+from moesim.models.capture.generate import Capture, generation_arguments
 from moesim.models.capture.pretrained import load_pretrained
-from moesim.models.prompts import read_prompts
+from moesim.models.prompts import Sampling, read_prompts
 
 SAMPLING = Sampling(new_tokens=24, batch_size=16, temperature=0, system="You are a helpful assistant.")
 ROUNDS = 3

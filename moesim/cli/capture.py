@@ -15,6 +15,12 @@ from moesim.errors import InputError, located
 if TYPE_CHECKING:
     from moesim.trace import Trace
 
+_UNUSED_BY = {
+    "pretrained": ("a Hugging Face model", "sample"),
+    "checkpoint": ("a checkpoint from `moesim train`", "batch-size temperature system dtype revision parts partial"),
+    "gguf": ("a GGUF file", "profile batch-size device dtype revision parts partial pool-variance sample hidden"),
+}
+
 
 def command(
     model: Annotated[str, typer.Argument(help="A Hugging Face id or folder, a GGUF file, or one from `moesim train`.")],
@@ -36,7 +42,7 @@ def command(
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], typer.Option(help="Of the weights.")] = "auto",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
-    forecasts: Annotated[bool, typer.Option(help="Fit forecasts, which the posterior policies use.")] = True,
+    forecasts: Annotated[bool, typer.Option(help="Fit forecasts, and the routers' variance.")] = True,
     token_ids: Annotated[bool, typer.Option(help="Keep the token ids, which spell the text.")] = True,
     hidden: Annotated[bool, typer.Option("--hidden", help="Keep the routers' inputs, to train predictors on.")] = False,
     hidden_limit: Annotated[str, typer.Option(metavar="SIZE", help="The most that --hidden may keep.")] = "4 GB",
@@ -50,21 +56,12 @@ def command(
     context: typer.Context,
 ) -> None:
     """Record how a model routes. Run an interrupted capture again, and it goes on where it stopped."""
-    from moesim.system.sources import is_gguf
-
     reserve(out, force, prompts, profile, Path(model))
     remake = command_line(with_text=token_ids)
-    gguf = is_gguf(Path(model)) or model.lower().endswith(".gguf")
-    if ours := not gguf and (Path(model).is_file() or model.endswith(".safetensors")):
-        from moesim.models.bayes.checkpoint import is_own_model
-
-        ours = is_own_model(model)
-    for name in _NOT_FOR_GGUF if gguf else _HUB_ONLY if ours else ("sample",):
-        if getattr(context.get_parameter_source(name), "name", "") == "COMMANDLINE":
-            kind = "checkpoints from `moesim train`" if name == "sample" else "Hugging Face models"
-            raise InputError(f"--{name.replace('_', '-')} is only for {kind}, and {model} is not one. Leave it out.")
+    kind = _kind_of(model)
+    _refuse_unused(context, kind, model)
     limit = _hidden_limit(hidden_limit, token_ids) if hidden else 0
-    if ours:
+    if kind == "checkpoint":
         from moesim.models.bayes.capture import capture_checkpoint
 
         trace = capture_checkpoint(
@@ -87,15 +84,16 @@ def command(
     from rich.console import Console
     from rich.progress import Progress
 
-    from moesim.models.prompts import read_prompts
+    from moesim.models.prompts import Sampling, read_prompts
 
     profiled = read_prompts(profile)[:requests] if profile else []  # before torch loads, to refuse a bad file at once
     texts = profiled + read_prompts(prompts)[:requests]
-    if gguf:
-        from moesim.models.gguf_capture import GgufCapture
+    sampling = Sampling(new_tokens, batch_size, temperature, seed, chat, system)
+    if kind == "gguf":
+        from moesim.models.gguf.capture import GgufCapture
         from moesim.trace import Provenance
 
-        recording = GgufCapture(Path(model), new_tokens, temperature, seed, chat, system, keep_loops)
+        recording = GgufCapture(Path(model), sampling, keep_loops)
         with Progress(console=Console(stderr=True)) as progress:
             about = Provenance(data=prompts.name, command=remake)
             trace = recording.trace(texts, about, lambda each: progress.track(each, description="Generating"))
@@ -106,11 +104,10 @@ def command(
         return
 
     from moesim.models.bayes.adapted import load_adapted
-    from moesim.models.capture.generate import Capture, Sampling
+    from moesim.models.capture.generate import Capture
     from moesim.models.capture.hidden import hidden_bytes, with_hidden
 
     folder = parts or out.with_name(f"{out.name}.parts")
-    sampling = Sampling(new_tokens, batch_size, temperature, seed, chat, system)
     pretrained = load_adapted(model, device, dtype, revision, trust_remote_code)
     capture = Capture(pretrained, texts, sampling, folder, forecasts, hidden)
     if hidden and not partial:
@@ -135,19 +132,23 @@ def command(
             part.remove()
 
 
-_HUB_ONLY = ("batch_size", "temperature", "system", "dtype", "revision", "parts", "partial")
-_NOT_FOR_GGUF = (
-    "profile",
-    "batch_size",
-    "device",
-    "dtype",
-    "revision",
-    "parts",
-    "partial",
-    "pool_variance",
-    "sample",
-    "hidden",
-)
+def _kind_of(model: str) -> str:
+    from moesim.system.sources import is_gguf
+
+    if is_gguf(Path(model)) or model.lower().endswith(".gguf"):
+        return "gguf"
+    if not (Path(model).is_file() or model.endswith(".safetensors")):
+        return "pretrained"
+    from moesim.models.bayes.checkpoint import is_own_model
+
+    return "checkpoint" if is_own_model(model) else "pretrained"  # an adapter is captured as its model is
+
+
+def _refuse_unused(context: typer.Context, kind: str, model: str) -> None:
+    what, options = _UNUSED_BY[kind]
+    for option in options.split():
+        if getattr(context.get_parameter_source(option.replace("-", "_")), "name", "") == "COMMANDLINE":
+            raise InputError(f"--{option} does nothing for {model}, which is {what}. Leave it out.")
 
 
 def _hidden_limit(text: str, token_ids: bool) -> int:

@@ -1,4 +1,4 @@
-"""Prompt files: a prompt a line, or JSONL."""
+"""Prompts, how they are answered, and their files: a prompt a line, or JSONL."""
 
 import json
 import re
@@ -46,6 +46,18 @@ class Prompt:
         if not tokens:
             raise InputError(f"{self.place}: the tokenizer makes no tokens of it. Check the model's tokenizer files.")
         return tokens
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How requests are generated. A temperature of None is the model's own setting, and 0 is greedy."""
+
+    new_tokens: int = 128
+    batch_size: int = 16
+    temperature: float | None = None
+    seed: int = 0
+    chat: bool = True
+    system: str | None = None
 
 
 def with_fixed_date(template: str) -> str:

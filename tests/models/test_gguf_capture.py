@@ -44,15 +44,15 @@ def test_the_first_token_goes_where_its_weights_send_it(capture, tiny_gguf):
 
 def test_an_option_of_other_models_is_refused(capture):
     outcome, _ = capture("--dtype", "float32")
-    assert outcome.code == 2 and "only for Hugging Face models" in outcome.err
+    assert outcome.code == 2 and "which is a GGUF file" in outcome.err
 
 
 def test_without_the_extra_it_says_how_to_install_it(capture, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
-    monkeypatch.delitem(sys.modules, "moesim.models.llama_cpp", raising=False)
+    monkeypatch.delitem(sys.modules, "moesim.models.gguf.llama_cpp", raising=False)
     assert "pip install '.[gguf]'" in capture()[0].err
 
 
 def test_it_needs_no_torch():
-    program = "import sys, moesim.models.gguf_capture; sys.exit('torch' in sys.modules)"
+    program = "import sys, moesim.models.gguf.capture; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -1,7 +1,7 @@
 """Capturing a Hugging Face model: generate in batches, keep each request as it finishes, then make the trace."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from itertools import groupby, islice
@@ -21,23 +21,11 @@ from moesim.models.capture.recorder import gate_weights, record
 from moesim.models.capture.routers import find_routers
 from moesim.models.device import describe_device
 from moesim.models.forecast import Posterior
-from moesim.models.prompts import Prompt
+from moesim.models.prompts import Prompt, Sampling
 from moesim.trace import Provenance, Trace
 
 _SEES_PADDING = ("minimax",)  # transformers loses its mask after the prompt, if the first layer is linear
 _FITTED_TOKENS = 512  # the last of each text of prose; any before them are a long system message
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How requests are generated. A temperature of None is the model's own setting, and 0 is greedy."""
-
-    new_tokens: int = 128
-    batch_size: int = 16
-    temperature: float | None = None
-    seed: int = 0
-    chat: bool = True
-    system: str | None = None
 
 
 class Capture:
@@ -108,6 +96,11 @@ class Capture:
         if profile and profiled in (0, len(parts)):
             raise InputError("The finished requests are all from one of --profile and --prompts. Leave out --partial.")
         model = self.pretrained.model
+        notes = {"dtype": str(model.dtype).removeprefix("torch."), "prompts": len(self.parts)}
+        posteriors = None
+        if self._gates is not None:
+            notes["familiar"] = "the profile" if profile else "built-in prose"
+            posteriors = None if profile else self._prose_posteriors(progress)
         provenance = Provenance(
             model=name,
             revision=self.pretrained.revision,
@@ -116,10 +109,9 @@ class Capture:
             seed=self.sampling.seed,
             command=command,
             config=self.pretrained.config,
-            notes={"dtype": str(model.dtype).removeprefix("torch."), "prompts": len(self.parts)},
+            notes=notes,
         )
         track = partial(progress.track, description="Forecasting")
-        posteriors = self._prose_posteriors(progress) if self._gates is not None and not profile else None
         return assemble(parts, self._gates, provenance, pool_variance, track, not keep_loops, profiled, posteriors)
 
     def _prose_posteriors(self, progress: Progress) -> Iterable[Posterior]:

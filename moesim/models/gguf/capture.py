@@ -12,7 +12,7 @@ import numpy as np
 
 from moesim.errors import InputError, located
 from moesim.models.forecast import choose_profile
-from moesim.models.prompts import Prompt
+from moesim.models.prompts import Prompt, Sampling
 from moesim.system.gguf_header import first_part, read_header
 from moesim.system.gguf_model import read_gguf
 from moesim.system.model import Model
@@ -21,7 +21,7 @@ from moesim.trace import Provenance, Trace
 from moesim.trace.loops import without_loops
 
 if TYPE_CHECKING:
-    from moesim.models.llama_cpp import Gguf
+    from moesim.models.gguf.llama_cpp import Gguf
 
 _TEMPERATURE = 0.8  # llama.cpp's, for a file that states none
 
@@ -29,11 +29,7 @@ _TEMPERATURE = 0.8  # llama.cpp's, for a file that states none
 @dataclass(frozen=True)
 class GgufCapture:
     path: Path
-    new_tokens: int = 128
-    temperature: float | None = None
-    seed: int = 0
-    chat: bool = True
-    system: str | None = None
+    sampling: Sampling
     keep_loops: bool = False
 
     def trace(
@@ -50,15 +46,19 @@ class GgufCapture:
         with suppress(InputError):  # a capture does not need the model's size
             config = Model.model_validate({"name": self.path.name, **read_gguf(metadata, tensors)}).config
         stated = metadata.get("general.sampling.temp", _TEMPERATURE)
-        requests = self._record(prompts, top_k, stated if self.temperature is None else self.temperature, track)
+        requests = self._record(
+            prompts, top_k, stated if self.sampling.temperature is None else self.sampling.temperature, track
+        )
         prompt_tokens, token_ids, ids = zip(*requests, strict=True)
         trace = Trace.from_requests(
             list(ids),
             experts,
             prompt_tokens=np.array(prompt_tokens),
-            profile=choose_profile(len(ids), self.seed),
+            profile=choose_profile(len(ids), self.sampling.seed),
             token_ids=np.concatenate(token_ids).astype(np.int32),
-            provenance=replace(about, model=self.path.name, device="CPU, llama.cpp", seed=self.seed, config=config),
+            provenance=replace(
+                about, model=self.path.name, device="CPU, llama.cpp", seed=self.sampling.seed, config=config
+            ),
         )
         trace, note = (trace, "") if self.keep_loops else without_loops(trace)
         return replace(
@@ -69,15 +69,15 @@ class GgufCapture:
     def _record(
         self, prompts: Sequence[Prompt], top_k: int, temperature: float, track: Callable[[range], Iterable[int]]
     ) -> list[tuple[int, np.ndarray, np.ndarray]]:
-        from moesim.models.llama_cpp import loaded  # after the file is checked, since the extra may be missing
+        from moesim.models.gguf.llama_cpp import loaded  # after the file is checked, since the extra may be missing
 
         requests: list[tuple[int, np.ndarray, np.ndarray]] = []
         with loaded(first_part(self.path)) as model, _interruption() as interrupted:
             encoded = [self._encode(model, each) for each in prompts]
-            model.start(max(map(len, encoded)) + self.new_tokens, top_k)
+            model.start(max(map(len, encoded)) + self.sampling.new_tokens, top_k)
             for index in track(range(len(encoded))):
-                seed, batches = int(np.random.SeedSequence([self.seed, index]).generate_state(1)[0] >> 1), []
-                for batch in model.generate(encoded[index], self.new_tokens, temperature, seed):
+                seed, batches = int(np.random.SeedSequence([self.sampling.seed, index]).generate_state(1)[0] >> 1), []
+                for batch in model.generate(encoded[index], self.sampling.new_tokens, temperature, seed):
                     if interrupted.is_set():
                         if requests:
                             return requests
@@ -88,12 +88,14 @@ class GgufCapture:
         return requests
 
     def _encode(self, model: "Gguf", prompt: Prompt) -> list[int]:
-        prompt = prompt.with_system(self.system)
+        prompt = prompt.with_system(self.sampling.system)
         try:
-            text = model.chat(prompt.messages) if self.chat else None
+            text = model.chat(prompt.messages) if self.sampling.chat else None
         except Exception as error:  # a template can fail in any way
             raise InputError(f"{prompt.place}: the chat template says: {error}. Check the roles.") from error
-        return prompt.checked(model.encode(text or prompt.text, bool(text)), self.new_tokens, model.trained_context)
+        return prompt.checked(
+            model.encode(text or prompt.text, bool(text)), self.sampling.new_tokens, model.trained_context
+        )
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Recording how a GGUF file routes, through llama.cpp. It needs no torch."""
