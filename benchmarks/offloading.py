@@ -21,7 +21,7 @@ from tuning import OURS, tuned
 
 from moesim.policies.base import find
 from moesim.policies.cache.posterior import Posterior
-from moesim.policies.predictor import Effort
+from moesim.policies.predictors.posterior import Effort
 from moesim.trace import Signal, Trace
 from moesim.trace.coverage import outcomes
 
@@ -174,7 +174,7 @@ def charges(everything: Scenarios) -> Table:
 
 def calibration(everything: Scenarios) -> Table:
     trace = everything[GRANITE]["trace"]
-    forecasts = find("cache", "lfu-forecast")().signals()
+    forecasts = ["forecast.1", "forecast.token"]
     yield ["The forecast holds", "Mean TPOT (ms)", "p99"]
     for name, variant in {
         "Nothing": replace(trace, signals={}),

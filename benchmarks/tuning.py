@@ -29,7 +29,7 @@ CACHES: dict[str, Grid] = {
     "layer-lru": {"weights": ["profile"]},
     "static": {"spare": [1, 2], "by": ["layer"]},
     "lfu": RATES,
-    "lfu-forecast": {"weight": [0.3, 3], "discount": [0.25, 1], "leads": [[], [1, 2]]} | RATES,
+    "lfu-forecast": {"weight": [0.3, 3], "discount": [0.25, 1]} | RATES,
     "least-stale": {"passes": [1, 2, 8, 32]},
     "score": LAYOUT | {"alpha": [0.05, 0.2, 0.5], "top": [12, 16]},
     "activation-matrix": LAYOUT | {"layer_decay": [0.25, 1], "own": [0.3, 0.8], "matches": [1]},

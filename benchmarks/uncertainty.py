@@ -30,7 +30,7 @@ from moesim.models.forecast import regression, signals
 from moesim.models.forecast.layer import LayerForecast
 from moesim.models.prompts import Sampling, read_prompts
 from moesim.policies.cache.posterior import Posterior
-from moesim.policies.change import FEWEST_REQUESTS, by_request, has_changed
+from moesim.policies.drift import FEWEST_REQUESTS, by_request, has_changed
 from moesim.policies.history import History
 from moesim.trace import Provenance, Trace, load_trace, save_trace
 from moesim.trace.coverage import measure, missing_tails, outcomes, ranked_sets, tail_for

@@ -8,7 +8,7 @@ policies:
   layer-lru + next-gate: {cache: layer-lru, prefetch: next-gate}
   static: {cache: static}
   lfu-forecast + top-b: # the best rival, as benchmarks/tuning.py tuned it on profile requests
-    cache: {name: lfu-forecast, leads: [], half_life: 32, prior: 16}
+    cache: {name: lfu-forecast, half_life: 32, prior: 16}
     prefetch: {name: top-b, distance: 2}
   posterior: {cache: posterior, prefetch: posterior}
   clairvoyant: {cache: belady, prefetch: {name: oracle, distance: 4}}

@@ -5,7 +5,7 @@ import numpy as np
 from moesim.compiled import Bytes, Hook, Ints, Struct, compiled
 from moesim.engine.tally import Tally
 from moesim.errors import InputError
-from moesim.policies import Cache, hooks
+from moesim.policies import Cache
 from moesim.policies.keys import NO_KEY, PINNED, KeySet, Resident
 from moesim.system.offload import can_miss
 
@@ -40,7 +40,7 @@ class ExpertCache(Struct):
         self.protected, self.speculative = KeySet(world.keys), KeySet(world.keys)
         pinned = np.unique(np.array([] if self.all_fit else policy.pinned(), np.int64))
         self._share_out(None if self.all_fit else policy.shares(), pinned)
-        self._victims = hooks.victim(policy, self.pools)
+        self._victims = policy.victim_hooks(self.pools)
         if self.all_fit:
             self.fill(world.placed.nonzero()[0])
 

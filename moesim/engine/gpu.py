@@ -12,7 +12,7 @@ from moesim.engine.host import Host
 from moesim.engine.tally import Tally
 from moesim.engine.timeline import CPU, DEMAND, EXPERT, LATE, RESIDENT, Timeline
 from moesim.errors import Infeasible
-from moesim.policies import Fired, Miss, Prefetch, hooks
+from moesim.policies import Fired, Miss, Prefetch
 from moesim.policies.keys import CACHED, NO_KEY
 from moesim.policies.view import cpu_seconds
 
@@ -88,8 +88,8 @@ class Gpu(Struct):
         self.number, self.cache, self.fired, self.host, self.world = number, cache, fired, host, world
         self.policies, self.turns, self.tally, self.timeline = (cache.policy, *policies), turns, host.tally, timeline
         self.copier = CopyEngine(number, cache, host, route, self.prefetch.chunks, Hook(self.copied))
-        self._observers = [hook for policy in self.policies if (hook := hooks.observe(policy, fired)).given]
-        self._predict, self._on_cpu = hooks.predict(self.prefetch, fired), hooks.on_cpu(self.miss, fired)
+        self._observers = [hook for policy in self.policies if (hook := policy.observe_hook(fired)).given]
+        self._predict, self._on_cpu = self.prefetch.predict_hook(fired), self.miss.on_cpu_hook(fired)
         self._cpu, self._cpu_costs = host.open_cpu(Hook(self.computed, Flow)), world.cpu_costs
         self.launch, self._shared_seconds = world.launch_seconds, world.shared_seconds
         self.seconds, self._ran_at = np.zeros((2, world.experts))

@@ -6,7 +6,7 @@ from moesim.engine.layout import place, placed_bytes, without_twins
 from moesim.engine.server import Process, Server
 from moesim.errors import InputError
 from moesim.policies import Placer
-from moesim.policies.change import FEWEST_REQUESTS, by_request, has_changed
+from moesim.policies.drift import FEWEST_REQUESTS, by_request, has_changed
 from moesim.policies.history import History
 from moesim.policies.placement.base import EMPTY, Placement
 from moesim.system.deployment import Rebalance

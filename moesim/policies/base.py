@@ -28,7 +28,7 @@ DEFAULTS = {
 VECTOR = 8  # elements that a plain pass over arrays handles in one operation
 _registry: dict[str, dict[str, type["Policy"]]] = {kind: {} for kind in DEFAULTS}
 checked_by = WeakKeyDictionary[type["Policy"], type[Spec]]()
-given = ContextVar[dict[str, type["Policy"]]]("given")  # as objects, for this thread's scenario: see given.py
+given = ContextVar[dict[str, type["Policy"]]]("given")  # as objects, for this thread's scenario: see objects.py
 
 
 class Usage(NamedTuple):
@@ -88,6 +88,9 @@ class Policy:
     def hints(self) -> list[str]:
         """What the user should know about this run, after it."""
         return []
+
+    def _overrides(self, base: type, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(base, method)
 
 
 @dataclass(frozen=True)

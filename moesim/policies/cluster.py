@@ -8,6 +8,7 @@ import numpy as np
 
 from moesim.policies.history import History
 from moesim.system.system import System
+from moesim.trace.coverage import chosen
 
 EMPTY = -1
 
@@ -71,6 +72,4 @@ class Placement:
 
     def placed(self, unit: int) -> np.ndarray:
         """`[layers * experts]`: whether a unit has each expert."""
-        placed = np.zeros((len(self.slots), self.experts + 1), bool)
-        np.put_along_axis(placed, self.slots[:, unit], True, axis=1)
-        return placed[:, :-1].ravel()
+        return chosen(self.slots[:, unit], self.experts).ravel()

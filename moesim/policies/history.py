@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from moesim.trace import statistics
 from moesim.trace.trace import CHUNK_TOKENS, Trace
 
 WARM_CHUNK, WARM_STEPS = 1024, 64  # the tokens that warm a cache: at once, then one at a time
@@ -98,12 +99,9 @@ class History:
         """`[layers, experts]`: the tokens that each expert received."""
         if self._loads is not None:
             return self._loads
-        layers, columns = self._trace.layers, self._trace.experts + 1  # column 0 counts NO_EXPERT
-        counts = np.zeros(layers * columns, np.int64)
-        for first in range(0, len(self._rows), CHUNK_TOKENS):
-            ids = self._trace.ids[self._rows[first : first + CHUNK_TOKENS]]
-            counts += np.bincount((ids + (np.arange(layers) * columns + 1)[:, None]).ravel(), minlength=counts.size)
-        return counts.reshape(layers, columns)[:, 1:]
+        ids, experts = self._trace.ids, self._trace.experts
+        chunks = np.split(self._rows, range(CHUNK_TOKENS, self.tokens, CHUNK_TOKENS))
+        return np.asarray(sum(statistics.loads(ids[rows], experts) for rows in chunks))
 
     @cached_property
     def rates(self) -> np.ndarray:

@@ -38,10 +38,8 @@ class Step(Struct):
 
     def __init__(self, trace: Trace, requests: int, most_tokens: int) -> None:
         self.rows, self.requests, self.firsts, self.done, self.yields = np.zeros((5, most_tokens + 1), np.int64)
-        self.ids, self._member = (
-            np.empty((most_tokens, *trace.ids.shape[1:]), np.int16),
-            np.zeros(requests + 1, np.int64),
-        )
+        self.ids = np.empty((most_tokens, *trace.ids.shape[1:]), np.int16)
+        self._member = np.zeros(requests + 1, np.int64)
         self.all_requests = requests
         self._readers: dict[tuple[str, Reading], SignalReader] = {}
         self.play(trace)
@@ -87,11 +85,8 @@ class Step(Struct):
         self.clear()
         self.decoding, self.decoders = other.decoding, other.decoders
         for member in range(other.members):
-            first, self.done[member], self.yields[member] = (
-                other.firsts[member],
-                other.done[member],
-                other.yields[member],
-            )
+            first = other.firsts[member]
+            self.done[member], self.yields[member] = other.done[member], other.yields[member]
             rows = self.add(other.requests[first], other.firsts[member + 1] - first)
             for index in range(len(rows)):
                 rows[index] = other.rows[first + index]
@@ -226,52 +221,3 @@ class SignalReader(Struct):
         codes, store = signal.inflate(block), self._codes if signal.step else self._numbers
         store[place : place + len(codes)], self._place[block] = codes.reshape(len(codes), -1), place
         kept.append(block)
-
-
-class Seats(Struct):
-    """Gives a policy a row of its own arrays for each request that runs, as far as its rows go.
-
-    Requests keep the order in which they were seated, and a new one takes the lowest free seat.
-    """
-
-    count: int
-    seats: Ints  # [count]
-    requests: Ints  # [count]
-    members: Ints  # [count] each one's place in the step
-    fresh: int  # that many of the last have just been seated
-    left: int  # that many requests have just left
-    left_seats: Ints
-    left_requests: Ints
-    _taken: Bytes  # [seats]
-    _seated: Bytes  # [members]
-
-    def __init__(self, seats: int, step: Step) -> None:
-        self.seats, self.requests, self.members, self.left_seats, self.left_requests = np.zeros((5, seats), np.int64)
-        self._taken, self._seated = np.zeros(seats), np.zeros(len(step.firsts), np.uint8)
-
-    @compiled
-    def follow(self, step: Step, members: int) -> None:
-        """Seat the first `members` requests of a step, in place of all others."""
-        before, self.count, self.left = self.count, 0, 0
-        self._seated[:members] = False
-        for index in range(before):
-            seat, request = self.seats[index], self.requests[index]
-            member = step.member(request)
-            if 0 <= member < members:
-                self._seat(seat, request, member)
-            else:
-                self._taken[seat], self.left_seats[self.left], self.left_requests[self.left] = False, seat, request
-                self.left += 1
-        stayed, seat = self.count, 0
-        for member in range(members):
-            if not self._seated[member] and self.count < len(self.seats):
-                while self._taken[seat]:
-                    seat += 1
-                self._seat(seat, step.requests[step.firsts[member]], member)
-        self.fresh = self.count - stayed
-
-    @compiled
-    def _seat(self, seat: int, request: int, member: int) -> None:
-        self.seats[self.count], self.requests[self.count], self.members[self.count] = seat, request, member
-        self._taken[seat] = self._seated[member] = True
-        self.count += 1

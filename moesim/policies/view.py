@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from moesim.compiled import Floats, Ints, Struct, compiled
+from moesim.compiled import Floats, Hook, Ints, Struct, compiled
 from moesim.policies.base import Policy
 from moesim.policies.history import History
 from moesim.policies.keys import ABSENT, CACHED, PINNED
-from moesim.policies.sets import Sets
+from moesim.policies.likeliest import Likeliest
 from moesim.policies.step import Step
 from moesim.system import formulas
 
@@ -111,7 +111,7 @@ class Fired(Struct):
     def __init__(self, step: Step) -> None:
         layers, experts, self.step = step.trace.layers, step.trace.experts, step
         self.needed, self.loads, self.missing = np.zeros((3, experts + 1), np.int64)
-        self.answer, self._sets = np.zeros((layers + 1) * experts + 1), dict[tuple[str, float, int], Sets]()
+        self.answer, self._likeliest = np.zeros((layers + 1) * experts + 1), dict[tuple[str, float, int], Likeliest]()
 
     def give(self, values: Iterable[int]) -> int:
         """Answer for a policy in Python."""
@@ -174,9 +174,9 @@ class Fired(Struct):
 
         No token adds more than `most` experts.
         """
-        if (wish := (name, tail, most)) not in self._sets:
-            self._sets[wish] = Sets(self.step.reader(name, "chances" if tail else "ranks"), tail, most)
-        return self.answer[: self._sets[wish].unite(self.layer, self.answer)].tolist()
+        if (wish := (name, tail, most)) not in self._likeliest:
+            self._likeliest[wish] = Likeliest(self.step, *wish)
+        return self.answer[: self._likeliest[wish].guess(self)].tolist()
 
 
 class GpuPolicy(Policy):
@@ -194,5 +194,12 @@ class GpuPolicy(Policy):
         if hasattr(self._kernel, "observe"):
             self._kernel.observe(fired)
 
-    def _overrides(self, base: type, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(base, method)
+    def observe_hook(self, fired: Fired) -> Hook:
+        """How the engine calls `observe`."""
+
+        def call() -> None:
+            self.observe(fired)
+
+        if self._overrides(GpuPolicy, "observe"):
+            return Hook(call)
+        return Hook(getattr(self._kernel, "observe", None), Fired)

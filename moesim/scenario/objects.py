@@ -13,7 +13,7 @@ from typing import Any
 
 from moesim.errors import InputError
 from moesim.policies.base import Policy
-from moesim.policies.given import Given, as_choice, offer
+from moesim.policies.objects import PolicyObject, as_choice, offer
 from moesim.scenario.document import Place
 from moesim.trace import Trace, save_trace
 
@@ -23,7 +23,7 @@ class Objects:
 
     def __init__(self) -> None:
         self.files: dict[str, Path] = {}  # by name
-        self.policies: list[Given] = []
+        self.policies: list[PolicyObject] = []
         self._names: dict[int, str] = {}  # by id
         self._kept: list[Any] = []  # so that no id is used again
 
@@ -62,7 +62,7 @@ class Objects:
             return choice
         name = self._name(policy, (policy if isinstance(policy, type) else type(policy)).__name__)
         if all(each.name != name for each in self.policies):
-            self.policies.append(Given(name, policy))
+            self.policies.append(PolicyObject(name, policy))
         return name
 
     def _name(self, thing: Any, word: str) -> str:

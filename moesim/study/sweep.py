@@ -14,7 +14,7 @@ from moesim.engine import Job, Outcome, check_needs, simulate
 from moesim.errors import Infeasible, InputError, located
 from moesim.folder import Folder
 from moesim.policies.base import find
-from moesim.policies.given import Given, offer
+from moesim.policies.objects import PolicyObject, offer
 from moesim.privacy import shareable, without_paths
 from moesim.scenario import Comparison, Run
 from moesim.scenario.inputs import Inputs
@@ -32,7 +32,7 @@ class Task:
     run: Run
     plugins: Sequence[Plugin]
     timeline: bool
-    given: Sequence[Given] = ()
+    given: Sequence[PolicyObject] = ()
 
     def name(self, digests: dict[str, str]) -> str:
         """The same for the same work, so that a killed sweep finds what it had finished."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from simulating import figures, tokens
 
-from moesim.policies.cache._networks import train
+from moesim.policies.cache._mlp import train
 from moesim.trace import Signal, Trace
 from moesim.trace.coverage import chosen
 

@@ -5,10 +5,11 @@ from pydantic import NonNegativeFloat
 
 from moesim.policies.balancer.base import Candidate, Request
 from moesim.policies.balancer.least_loaded import LeastLoaded
+from moesim.trace.statistics import loads
 
 # These are tuned on the profile requests of the shipped Granite trace.
-_RIDGE, _UNEXPLAINED = 3.0, 0.3  # how a prompt's leaning is shrunk toward those of the profile's outputs
-_BY_TOKENS = 5.0  # scales a mean over like profile requests up to the size of one request's leaning
+_RIDGE, _UNEXPLAINED = 3.0, 0.3  # how a prompt's preference is shrunk toward those of the profile's outputs
+_BY_TOKENS = 5.0  # scales a mean over like profile requests up to the size of one request's preference
 _CACHED = 0.15  # what an expert in the cache now says of the steps to come, against one that the batch always uses
 _IN_TURN = 0.3  # of a request's price: the server whose turn it is has the oldest requests, which end soonest
 _SATURATED = 0.01  # the share of a token's experts that its batch would not read anyway
@@ -18,8 +19,8 @@ _MOST_EXAMPLES = 64  # profile requests
 class ExpertAffinity(LeastLoaded):
     """Sends a request to the server whose batch and caches already have the experts that it will favour.
 
-    A request's *leaning* is how far its use of each expert departs from the usual. It is foretold from the prompt's
-    routing, if that has run, and else from the profile requests that share its rarer tokens. Requests that lean alike
+    A request's *preference* is how far its use of each expert departs from the usual. It is predicted from the prompt's
+    routing, if that has run, and else from the profile requests that share its rarer tokens. Like requests
     read fewer experts in a step, and miss fewer. So each server is scored by the share of the request's reads that its
     other requests and resident experts would save, less `price` for each request that it has.
 
@@ -49,18 +50,18 @@ class ExpertAffinity(LeastLoaded):
         self._uses = {each: self._uses[each] for server in servers for each in server.requests if each in self._uses}
         self._uses[request.number], self._seen, self._total = use, self._seen + 1, self._total + use
         usual = self._total / self._seen
-        stake = self._foretold(use - usual) * unread / (rates @ unread)
-        scores = np.array([stake @ self._offer(each, usual) for each in servers]) - self.price * (counts - fair)
+        demand = self._predicted(use - usual) * unread / (rates @ unread)
+        scores = np.array([demand @ self._supply(each, usual) for each in servers]) - self.price * (counts - fair)
         scores[usual_choice] += _IN_TURN * self.price
         allowed = counts < np.minimum(np.ceil(fair * (1 + self.slack)) if counts.all() else 1, places)
-        if allowed.any() and stake.any():
+        if allowed.any() and demand.any():
             self._last = int(np.where(allowed, scores, -np.inf).argmax())
         return self._last
 
-    def _offer(self, server: Candidate, usual: np.ndarray) -> np.ndarray:
+    def _supply(self, server: Candidate, usual: np.ndarray) -> np.ndarray:
         """`[layers * experts]`: how much more than usual each is read or held there."""
-        leanings = (self._uses[each] - usual for each in server.requests if each in self._uses)
-        return self._foretold(sum(leanings, 0 * usual)) + _CACHED * (server.copies().ravel() > 0)
+        preferences = (self._uses[each] - usual for each in server.requests if each in self._uses)
+        return self._predicted(sum(preferences, 0 * usual)) + _CACHED * (server.copies().ravel() > 0)
 
     def _use(self, request: Request) -> np.ndarray | None:
         """`[layers * experts]`: the share of its prompt's tokens that went to each, up to what all prompts share."""
@@ -70,30 +71,27 @@ class ExpertAffinity(LeastLoaded):
             return None
         has = np.array([np.isin(np.unique(tokens), each) for each in self._vocabularies])
         likeness = has @ np.maximum(has.sum(axis=0), 1) ** -0.5
-        return _BY_TOKENS * likeness @ self._leanings / max(likeness.sum(), 1)
+        return _BY_TOKENS * likeness @ self._preferences / max(likeness.sum(), 1)
 
-    def _foretold(self, leaning: np.ndarray) -> np.ndarray:
-        """That of the output. What the profile's outputs lean toward counts in full, and the rest as mostly noise."""
-        return _UNEXPLAINED * leaning + (self._leanings @ leaning) @ self._shrunk
+    def _predicted(self, preference: np.ndarray) -> np.ndarray:
+        """That of the output. What the profile's outputs prefer counts in full, and the rest as mostly noise."""
+        return _UNEXPLAINED * preference + (self._preferences @ preference) @ self._shrunk
 
     def _rates(self, ids: np.ndarray) -> np.ndarray:
-        layers, experts = self.profile.rates.shape
-        cells = ids + (np.arange(layers) * (experts + 1) + 1)[:, None]  # NO_EXPERT takes a column
-        counts = np.bincount(cells.ravel(), minlength=layers * (experts + 1)).reshape(layers, -1)
-        return counts[:, 1:].ravel().astype(np.float32) / len(ids)
+        return loads(ids, self.profile.rates.shape[1]).ravel().astype(np.float32) / len(ids)
 
     @cached_property
     def _vocabularies(self) -> list[np.ndarray]:
         return [np.unique(each) for each in (self.profile.token_ids or [])[:_MOST_EXAMPLES]]
 
     @cached_property
-    def _leanings(self) -> np.ndarray:
+    def _preferences(self) -> np.ndarray:
         """`[profile requests, layers * experts]`."""
         rates = np.array([self._rates(ids) for ids in self.profile.requests[:_MOST_EXAMPLES]] or [0 * self._total])
         return rates - rates.mean(axis=0)
 
     @cached_property
     def _shrunk(self) -> np.ndarray:
-        products = self._leanings @ self._leanings.T
+        products = self._preferences @ self._preferences.T
         ridge = _RIDGE * products.diagonal().mean() + 1e-9
-        return np.linalg.solve(products + ridge * np.eye(len(products), dtype=np.float32), self._leanings)
+        return np.linalg.solve(products + ridge * np.eye(len(products), dtype=np.float32), self._preferences)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moesim.policies.base import Policy
-from moesim.policies.placement.base import Cluster
+from moesim.policies.cluster import Cluster
 from moesim.policies.view import World
 
 
@@ -37,7 +37,7 @@ class Batching(Policy):
     @property
     def holds_back(self) -> bool:
         """Whether a request may ever sit a step out. If not, the engine never asks."""
-        return type(self).choose is not Batching.choose
+        return self._overrides(Batching, "choose")
 
     def choose(self, ready: Ready) -> Iterable[int]:
         """At least one of `ready.requests`. It is asked before each step."""

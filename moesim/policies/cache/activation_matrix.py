@@ -4,21 +4,21 @@ import numpy as np
 from pydantic import Field
 
 from moesim.compiled import Floats, Struct, compiled
-from moesim.policies._matrices import Matching, Matrices
+from moesim.policies.cache._per_layer import PerLayerCache
 from moesim.policies.cache._ranking import Ranking
-from moesim.policies.cache._shares import SplitCache
+from moesim.policies.predictors.activation_matrices import Matrices, MatrixMatching
 from moesim.policies.view import Fired
 
 EPSILON = 1e-4  # lets the layer decide among experts that no request has used
 
 
-class ActivationMatrix(Matching, SplitCache):
+class ActivationMatrix(MatrixMatching, PerLayerCache):
     """Evicts the expert that the running requests, and the past requests most like them, have used least.
 
     From Xue et al., "MoE-Infinity" (2024), algorithm 1. An expert's priority is its predicted share of its layer's
     tokens, times 1 − `layer_decay` × layer / layers. The paper has one pool and a `layer_decay` of 1, to favour the
     first layers, which its prefetcher predicts worst. Here the default is tuned, and `per_layer` gives each layer equal
-    slots of its own. `Matching` has the prediction, and its other departures.
+    slots of its own. `MatrixMatching` has the prediction, and its other departures.
     """
 
     name = "activation-matrix"
@@ -27,11 +27,11 @@ class ActivationMatrix(Matching, SplitCache):
 
     def start(self) -> None:
         by_depth = 1 - self.layer_decay * np.arange(self.world.layers) / self.world.layers
-        self._kernel = Priorities(matrices=self.matrices(), by_depth=by_depth, ranking=self._ranking)
+        self._kernel = Kernel(matrices=self.matrices(), by_depth=by_depth, ranking=self._ranking)
         self._kernel.weigh()
 
 
-class Priorities(Struct):
+class Kernel(Struct):
     matrices: Matrices
     by_depth: Floats
     ranking: Ranking

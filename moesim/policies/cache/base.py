@@ -1,12 +1,13 @@
 """The engine owns the slots. A cache policy only picks what to evict."""
 
 from collections.abc import Collection, Set
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from moesim.compiled import Hook, Struct, compiled
+from moesim.errors import InputError
 from moesim.policies.base import Usage
 from moesim.policies.cache._ranking import Ranking
 from moesim.policies.keys import NO_KEY, Resident
@@ -37,6 +38,18 @@ class Cache(GpuPolicy):
     def shares(self) -> list[int] | None:
         """The slots of each layer, if layers do not share one pool. `resident` is then one layer's."""
         return None
+
+    def victim_hooks(self, pools: list[Resident]) -> list[Hook]:
+        """How the engine calls `victim`, for each pool of slots."""
+        if self._overrides(Cache, "victim"):
+            return [Hook(partial(self._checked_victim, pool)) for pool in pools]
+        return [Hook(self._eviction.victim, Resident)] * len(pools)
+
+    def _checked_victim(self, pool: Resident) -> int:
+        key = self.victim(pool, protected := pool.shown_protected())
+        if key is not None and (key in protected or key not in pool):
+            raise InputError(f"cache `{self.name}` chose {key!r}, which is protected or not resident.")
+        return NO_KEY if key is None else key
 
     @cached_property
     def _eviction(self) -> Any:

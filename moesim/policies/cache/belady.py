@@ -22,7 +22,7 @@ class Belady(RankedCache):
 
     def start(self) -> None:
         assert self.world.future
-        self._kernel = Nearness(future=self.world.future, ranking=self._ranking)
+        self._kernel = Kernel(future=self.world.future, ranking=self._ranking)
 
     def hints(self) -> list[str]:
         world = self.world
@@ -33,7 +33,7 @@ class Belady(RankedCache):
         return []
 
 
-class Nearness(Struct):
+class Kernel(Struct):
     """A layer's last miss must stay. So of those that one layer wants next, it drops one that will be worth keeping."""
 
     future: Future

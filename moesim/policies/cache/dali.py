@@ -1,13 +1,13 @@
 import numpy as np
 
 from moesim.compiled import Bytes, Floats2, Ints, Struct, compiled
+from moesim.policies.cache._per_layer import PerLayerCache
 from moesim.policies.cache._ranking import Ranking
-from moesim.policies.cache._shares import SplitCache
 from moesim.policies.view import Fired
 from moesim.system.spec import Count
 
 
-class Dali(SplitCache):
+class Dali(PerLayerCache):
     """Keeps a set of experts in each layer, and after each `window` steps swaps up to `swaps` for busier ones.
 
     After Zhu et al., "DALI" (2026), section 4.3. Neither the paper nor any code of it was at hand, so this follows
@@ -28,11 +28,11 @@ class Dali(SplitCache):
         busiest = np.where(world.placed.reshape(world.layers, -1), -world.profile.rates, 0).argsort(kind="stable")
         self.members = (busiest.argsort() < size).astype(np.uint8).ravel()  # [keys]
         self._ranking.values[:] = self.members.reshape(world.layers, -1)
-        self._kernel = Window(ranking=self._ranking, members=self.members, window=self.window, swaps=self.swaps)
+        self._kernel = Kernel(ranking=self._ranking, members=self.members, window=self.window, swaps=self.swaps)
         self._kernel.assign(loads=np.zeros((world.layers, world.experts)), runs=np.zeros(world.layers))
 
 
-class Window(Struct):
+class Kernel(Struct):
     ranking: Ranking
     members: Bytes
     window: int

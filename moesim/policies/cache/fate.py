@@ -2,7 +2,7 @@ import numpy as np
 
 from moesim.compiled import Bytes, Ints, Struct, compiled
 from moesim.policies.base import Usage
-from moesim.policies.cache._shares import by_weight, require_slots
+from moesim.policies.cache._per_layer import by_weight, require_slots
 from moesim.policies.cache.base import Cache
 from moesim.policies.keys import NO_KEY, Resident
 from moesim.policies.view import Fired, World
@@ -62,9 +62,8 @@ class Arc(Struct):
                 if self._count(layer, was, self._left[key]) >= (size - kept if was == _WAS_RECENT else size):
                     was = _NONE  # it has dropped off its ghost list
                 else:
-                    self._targets[layer] = min(
-                        max(self._targets[layer] + (kept if was == _WAS_RECENT else -kept), 0), size
-                    )
+                    target = self._targets[layer] + (kept if was == _WAS_RECENT else -kept)
+                    self._targets[layer] = min(max(target, 0), size)
             self._lists[key] = _RECENT if was == _NONE else _FREQUENT
 
     @compiled

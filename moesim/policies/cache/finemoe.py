@@ -2,13 +2,13 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from moesim.compiled import Floats2, Struct, reordered
-from moesim.policies._expert_maps import MapMatching, Maps
+from moesim.policies.cache._per_layer import PerLayerCache
 from moesim.policies.cache._ranking import Ranking
-from moesim.policies.cache._shares import SplitCache
+from moesim.policies.predictors.expert_maps import MapMatching, Maps
 from moesim.policies.view import Fired
 
 
-class FineMoe(MapMatching, SplitCache):
+class FineMoe(MapMatching, PerLayerCache):
     """Evicts the expert with the lowest product of its uses and its score in the most similar stored token.
 
     That is FineMoE's rule, with the uses since the expert was loaded. Here uses outlive eviction and fade by half in
@@ -24,11 +24,11 @@ class FineMoe(MapMatching, SplitCache):
     def start(self) -> None:
         super().start()
         world, fade = self.world, 0.5 ** (1 / self.half_life)
-        self._kernel = Products(maps=self.maps, ranking=self._ranking, fade=fade, floor=self.floor / world.experts)
+        self._kernel = Kernel(maps=self.maps, ranking=self._ranking, fade=fade, floor=self.floor / world.experts)
         self._kernel.uses = world.profile.rates.copy()
 
 
-class Products(Struct):
+class Kernel(Struct):
     maps: Maps
     ranking: Ranking
     fade: float

@@ -6,29 +6,29 @@ from pydantic import Field
 from moesim.compiled import Singles, Singles2, Singles3, Struct, compiled, reordered
 from moesim.errors import Infeasible
 from moesim.policies.base import VECTOR, Usage
-from moesim.policies.cache._networks import train
+from moesim.policies.cache._mlp import train
+from moesim.policies.cache._per_layer import PerLayerCache
 from moesim.policies.cache._ranking import Ranking
-from moesim.policies.cache._shares import SplitCache
 from moesim.policies.view import Fired, World
 from moesim.system.spec import Count
 from moesim.trace.coverage import chosen
 
 _MOST_EXAMPLES = 2**22  # of one expert at one token
+_HIDDEN = 32
 _FADE = 0.5 ** (1 / 64)
 
 
-class FlashMoe(SplitCache):
+class FlashMoe(PerLayerCache):
     """Evicts the expert whose next use a small network, trained on the profile to imitate Belady, puts furthest off.
 
     After Kim et al., "FlashMoE" (2026). Only its abstract was at hand, so the details follow another group's version
     (malmong/CECAR, 8e46ad2). Each layer's network reads all its experts' recency and frequency, and gives the tokens
     until each one's next use, up to `horizon`. Here recency is 1 / age, frequency fades by half in 64 steps in place of
-    starting again with each request, and the two hidden layers are `hidden` ReLUs, trained for `steps` batches.
+    starting again with each request, and the two hidden layers are 32 ReLUs, trained for `steps` batches.
     """
 
     name = "flashmoe"
 
-    hidden: Annotated[Count, Field(le=256)] = 32
     steps: Annotated[Count, Field(le=10_000)] = 100
     horizon: Count = 16
 
@@ -36,20 +36,20 @@ class FlashMoe(SplitCache):
         return True
 
     def usage(self) -> Usage:
-        return Usage(super().usage().operations + self.hidden * (3 * self.world.experts + self.hidden) / VECTOR)
+        return Usage(super().usage().operations + _HIDDEN * (3 * self.world.experts + _HIDDEN) / VECTOR)
 
     def start(self) -> None:
-        world, wish = self.world, (FlashMoe, self.hidden, self.steps, self.horizon)
+        world, wish = self.world, (FlashMoe, self.steps, self.horizon)
         if not world.profile.requests:
             raise Infeasible(
                 f"cache `{self.name}` learns from routing, which a load table lacks. Give a trace as `profile`."
             )
         if wish not in world.profile.fitted:
-            world.profile.fitted[wish] = train(*_examples(world, self.horizon), self.hidden, self.steps)
+            world.profile.fitted[wish] = train(*_examples(world, self.horizon), _HIDDEN, self.steps)
         first, second, third = world.profile.fitted[wish]
-        self._kernel = Networks(ranking=self._ranking, first=first, second=second, third=third)
+        self._kernel = Kernel(ranking=self._ranking, first=first, second=second, third=third)
         self._kernel.assign(inputs=np.zeros((world.layers, 2 * world.experts)), counts=world.profile.rates.copy())
-        self._kernel.assign(hidden=np.zeros((2, self.hidden)), outputs=np.zeros(world.experts))
+        self._kernel.assign(hidden=np.zeros((2, _HIDDEN)), outputs=np.zeros(world.experts))
 
 
 def _examples(world: World, horizon: int) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +82,7 @@ def _advance(before: np.ndarray, counts: np.ndarray, shares: np.ndarray, inputs:
         inputs[experts + e] = counts[e] / most
 
 
-class Networks(Struct):
+class Kernel(Struct):
     ranking: Ranking
     first: Singles3  # [layers, inputs + 1, outputs], as are the next two
     second: Singles3

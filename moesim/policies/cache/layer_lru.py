@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 from pydantic import PositiveFloat, ValidationError, WrapValidator
 
 from moesim.errors import InputError
-from moesim.policies.cache._shares import by_profile, by_weight, require_slots
+from moesim.policies.cache._per_layer import by_profile, by_weight, require_slots
 from moesim.policies.cache.base import Cache
 
 

@@ -30,13 +30,13 @@ class LeastStale(RankedCache):
 
     def start(self) -> None:
         world, ages = self.world, np.arange(OLDEST + 1)
-        self._kernel = Staleness(runs=np.zeros(world.layers), last_used=np.full(world.keys, -self.passes))
+        self._kernel = Kernel(runs=np.zeros(world.layers), last_used=np.full(world.keys, -self.passes))
         self._kernel.ranking, self._ranking.offset = self._ranking, -np.arange(world.layers)
         # Being current outweighs any place in the cycle of layers, and that outweighs any age.
         self._kernel.by_age = (ages < self.passes) * world.layers - ages / len(ages)
 
 
-class Staleness(Struct):
+class Kernel(Struct):
     runs: Ints  # [layers]
     last_used: Ints  # [keys] in runs of the expert's layer
     by_age: Floats
@@ -51,6 +51,5 @@ class Staleness(Struct):
             self.last_used[key] = self.runs[layer]
         standing = self.ranking.values[layer]
         for expert in range(len(standing)):
-            standing[expert] = self.by_age[
-                min(self.runs[layer] - self.last_used[layer * len(standing) + expert], OLDEST)
-            ]
+            age = self.runs[layer] - self.last_used[layer * len(standing) + expert]
+            standing[expert] = self.by_age[min(age, OLDEST)]

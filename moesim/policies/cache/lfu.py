@@ -1,12 +1,12 @@
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from moesim.compiled import Struct, compiled
-from moesim.policies.cache._means import FadingMeans
-from moesim.policies.cache._shares import SplitCache
+from moesim.compiled import compiled
+from moesim.policies.cache._fading_means import FadingMeans
+from moesim.policies.cache._per_layer import PerLayerCache
 from moesim.policies.view import Fired
 
 
-class Lfu(SplitCache):
+class Lfu(PerLayerCache):
     """Evicts the expert with the lowest rate of use, where a use fades by half in `half_life` steps.
 
     The rate is the mean share of a step's tokens that chose the expert, which still tells experts apart when a batch
@@ -23,16 +23,13 @@ class Lfu(SplitCache):
     def start(self) -> None:
         world, fade = self.world, 0.5 ** (1 / self.half_life)
         prior = self.prior * (1 - fade) * bool(world.profile) * world.profile.rates
-        self._kernel = Rates(rates=FadingMeans(self._ranking, fade, prior))
+        self._kernel = Rates(self._ranking, fade, prior)
 
 
-class Rates(Struct):
-    rates: FadingMeans
-
+class Rates(FadingMeans):
     @compiled
     def observe(self, fired: Fired) -> None:
-        shares = self.rates.values
         for key in fired.needed[: fired.count]:
-            expert = key - fired.layer * len(shares)
-            shares[expert] = fired.loads[expert] / fired.step.tokens
-        self.rates.add(fired.layer)
+            expert = key - fired.layer * len(self.values)
+            self.values[expert] = fired.loads[expert] / fired.step.tokens
+        self.add(fired.layer)

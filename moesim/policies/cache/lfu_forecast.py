@@ -1,20 +1,20 @@
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from moesim.compiled import Floats2, Ints, Struct, compiled
+from moesim.compiled import Struct, compiled
 from moesim.policies.base import Usage
 from moesim.policies.cache.lfu import Lfu, Rates
 from moesim.policies.step import SignalReader
 from moesim.policies.view import Fired
-from moesim.system.spec import Count, Fraction
+from moesim.system.spec import Fraction
 
 
 class LfuForecast(Lfu):
     """Evicts the expert with the lowest sum of its faded rate of use and the forecast chance of its next use.
 
-    It is `lfu`, given the same forecasts as `posterior`, and is no one paper's method. A layer that has just run takes
-    its chances from `forecast.token`, and then from the forecast of each of `leads` as it comes that near. They count
-    `weight` times. An expert whose layer is a whole step away is worth `discount` of one whose layer runs next.
+    It is `lfu` with the forecast that `posterior` reads of the next token, and is no one paper's method. That chance
+    counts `weight` times. An expert whose layer is a whole step away is worth `discount` of one whose layer runs next.
+    Forecasts of nearer layers are left to a prefetcher: here they save no more than the slots that they take.
     """
 
     name = "lfu-forecast"
@@ -23,39 +23,28 @@ class LfuForecast(Lfu):
     per_layer: bool | None = False
     weight: NonNegativeFloat = 1
     discount: Fraction = 0.5
-    leads: tuple[Count, ...] = (1,)
 
     def signals(self) -> list[str]:
-        return ["forecast.token", *(f"forecast.{lead}" for lead in self.leads)]
+        return ["forecast.token"]
 
     def usage(self) -> Usage:
-        return super().usage()._replace(operations_per_token=len(self.signals()) * self.world.experts)
+        return super().usage()._replace(operations_per_token=self.world.experts)
 
     def start(self) -> None:
         super().start()
-        world, layers = self.world, self.world.layers
-        self._ranking.scale = self.discount ** (np.arange(layers) / layers)
-        self._kernel = Forecasts(lfu=self._kernel, weight=self.weight, leads=np.array([layers, *self.leads]))
-        self._kernel.readers = list(map(world.step.reader, self.signals()))
-        self._kernel.chances = np.zeros((layers, world.experts))
+        self._ranking.scale = self.discount ** (np.arange(self.world.layers) / self.world.layers)
+        self._kernel = Kernel(rates=self._kernel, forecast=self.world.step.reader("forecast.token"), weight=self.weight)
 
 
-class Forecasts(Struct):
-    lfu: Rates
-    readers: list[SignalReader]
-    leads: Ints
+class Kernel(Struct):
+    rates: Rates
+    forecast: SignalReader
     weight: float
-    chances: Floats2  # [layers, experts] what the forecasts have added to the values
 
     @compiled
     def observe(self, fired: Fired) -> None:
-        ranking = self.lfu.rates.ranking
-        self.lfu.observe(fired)
-        ranking.layer, self.chances[fired.layer] = fired.layer, 0
-        for index, reader in enumerate(self.readers):
-            layer, forecast = (fired.layer + self.leads[index]) % len(self.chances), reader.chance(fired.layer)
-            values, chances = ranking.values[layer], self.chances[layer]
-            ranking.changed(layer)
-            for expert in range(len(forecast)):
-                values[expert] += self.weight * forecast[expert] - chances[expert]
-                chances[expert] = self.weight * forecast[expert]
+        self.rates.observe(fired)  # which writes the layer's values afresh
+        ranking, chances = self.rates.ranking, self.forecast.chance(fired.layer)
+        ranking.layer, values = fired.layer, ranking.values[fired.layer]
+        for expert in range(len(chances)):
+            values[expert] += self.weight * chances[expert]

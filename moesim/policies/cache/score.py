@@ -2,15 +2,15 @@ import numpy as np
 
 from moesim.compiled import Ints, Struct, compiled
 from moesim.policies.base import Usage
-from moesim.policies.cache._means import FadingMeans
-from moesim.policies.cache._shares import SplitCache
-from moesim.policies.sets import highest
+from moesim.policies.cache._fading_means import FadingMeans
+from moesim.policies.cache._per_layer import PerLayerCache
+from moesim.policies.likeliest import top_indices
 from moesim.policies.step import SignalReader
 from moesim.policies.view import Fired
 from moesim.system.spec import Count, Fraction
 
 
-class Score(SplitCache):
+class Score(PerLayerCache):
     """Evicts the expert with the lowest running mean of router scores, which also credits those nearly chosen.
 
     Minus Recent Score, from Zhong et al., "HybriMoE" (2025), equation 3: S = `alpha` × TopP(s) + (1 − `alpha`) × S,
@@ -32,11 +32,11 @@ class Score(SplitCache):
 
     def start(self) -> None:
         world, means = self.world, FadingMeans(self._ranking, 1 - self.alpha)
-        self._kernel = Scores(means=means, scores=world.step.reader("scores"))
+        self._kernel = Kernel(means=means, scores=world.step.reader("scores"))
         self._kernel.order = np.zeros(min(self.top or world.top_k, world.experts))
 
 
-class Scores(Struct):
+class Kernel(Struct):
     means: FadingMeans
     scores: SignalReader
     order: Ints  # [top]
@@ -46,7 +46,7 @@ class Scores(Struct):
         kept, scored = self.means.values, 0
         for token in range(fired.step.tokens):
             scores = self.scores.row(token, fired.layer)
-            count = highest(scores, 0.0, len(self.order), self.order)
+            count = top_indices(scores, 0.0, len(self.order), self.order)
             if count:
                 scored, least = scored + 1, scores[self.order[count - 1]]
                 for expert in range(len(kept)):

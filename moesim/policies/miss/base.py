@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from moesim.compiled import Hook
+from moesim.errors import InputError
 from moesim.policies.routing.base import Routed
 from moesim.policies.view import Fired, GpuPolicy
 
@@ -13,20 +15,32 @@ class Miss(GpuPolicy):
 
     multipath: bool = False  # see the policy of that name
 
-    _compiled_cpu = False  # its kernel has `on_cpu`
-
     @property
     def uses_cpu(self) -> bool:
-        return self._compiled_cpu or self._overrides(Miss, "on_cpu")
+        return self._overrides(Miss, "on_cpu")
 
     def on_cpu(self, missing: dict[int, int], fired: Fired) -> list[int]:
         """Some keys of `missing`, which maps each missing expert to its number of tokens."""
-        if not self._compiled_cpu:
+        if not hasattr(self._kernel, "on_cpu"):
             return []
         asked, keys = fired.copy("missing", "loads"), np.array(list(missing), int)
         asked.choices, asked.missing[: len(keys)] = len(keys), keys
         asked.loads[keys % self.world.experts] = list(missing.values())
         return asked.answer[: self._kernel.on_cpu(asked)].tolist()
+
+    def on_cpu_hook(self, fired: Fired) -> Hook:
+        """How the engine calls `on_cpu`."""
+        if self._overrides(Miss, "on_cpu"):
+            return Hook(lambda: self._checked_on_cpu(fired))
+        return Hook(getattr(self._kernel, "on_cpu", None), Fired)
+
+    def _checked_on_cpu(self, fired: Fired) -> int:
+        first = fired.layer * self.world.experts
+        missing = {key: fired.loads.item(key - first) for key in fired.missing[: fired.choices].tolist()}
+        chosen = dict.fromkeys(self.on_cpu(missing.copy(), fired))
+        if not chosen.keys() <= missing.keys():
+            raise InputError(f"miss `{self.name}` sent the CPU an expert that is not missing.")
+        return fired.give(chosen)
 
     def reserve(self, room: int, size: int, bits: float) -> int:
         """The bytes of a GPU's `room` that it keeps for itself, given the largest expert's size and bits a weight."""

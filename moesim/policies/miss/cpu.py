@@ -8,10 +8,10 @@ class Cpu(Miss):
 
     name = "cpu"
     fetches = False
-    _compiled_cpu = True
+    uses_cpu = True
 
     def start(self) -> None:
-        self._kernel = All()
+        self._kernel = Kernel()
 
     def hints(self) -> list[str]:
         if self.world.held.any() or not self.world.slots or not self.world.policies["cache"].retains:
@@ -19,7 +19,7 @@ class Cpu(Miss):
         return ["With `miss: cpu` nothing is fetched, so the cache stayed empty. Use `cache: static`, or a prefetcher."]
 
 
-class All(Struct):
+class Kernel(Struct):
     @compiled
     def on_cpu(self, fired: Fired) -> int:
         for index in range(fired.choices):

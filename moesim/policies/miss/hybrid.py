@@ -26,7 +26,7 @@ class Hybrid(Miss):
     """
 
     name = "hybrid"
-    _compiled_cpu = True
+    uses_cpu = True
 
     credit: NonNegativeFloat = 0.5
     half_life: PositiveFloat | None = None
@@ -37,10 +37,10 @@ class Hybrid(Miss):
     def start(self) -> None:
         world, on_cpu = self.world, self.world.cpu_seconds(1, 0)
         half_life = self.half_life or max(8, 4 * world.copy_seconds[0] / on_cpu if on_cpu else 0)
-        self._kernel = Split(world, self.credit * world.policies["cache"].retains, 0.5 ** (1 / half_life))
+        self._kernel = Kernel(world, self.credit * world.policies["cache"].retains, 0.5 ** (1 / half_life))
 
 
-class Split(Struct):
+class Kernel(Struct):
     _credit: float
     _fade: float
     _room: int

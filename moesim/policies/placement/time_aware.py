@@ -1,12 +1,14 @@
 import numpy as np
 
 from moesim.policies.history import History
+from moesim.policies.placement._local_search import Prices, improve
 from moesim.policies.placement._replicating import Replicating
-from moesim.policies.placement._swaps import Prices, improve
 from moesim.policies.placement.base import EMPTY, Placement
 from moesim.policies.placement.eplb import Eplb, even_out
 from moesim.policies.replica import time_aware
 from moesim.system.spec import Count
+from moesim.trace.coverage import chosen
+from moesim.trace.statistics import loads
 
 _TOKENS = 8192  # of the history
 _LINK_TOKENS = 2048
@@ -85,10 +87,8 @@ class TimeAware(Replicating):
 
     def _expert_seconds(self, ids: np.ndarray, layer: int) -> tuple[np.ndarray, np.ndarray]:
         """Each expert's time in some batches, `[kinds, experts, batches]`, and each unit's kind."""
-        columns, curves = self.cluster.system.model.experts + 1, self._router.curves(self._batch)
-        batches = ids[self._batches(len(ids), 32_768, least=16)]
-        cells = batches + (np.arange(len(batches)) * columns + 1)[:, None, None]  # column 0 counts NO_EXPERT
-        counts = np.bincount(cells.ravel(), minlength=len(batches) * columns).reshape(-1, columns)[:, 1:]
+        curves, batches = self._router.curves(self._batch), ids[self._batches(len(ids), 32_768, least=16)]
+        counts = loads(batches.swapaxes(0, 1), self.cluster.system.model.experts)  # batches stand for layers
         kinds, kind = np.unique(curves.kind[layer], return_inverse=True)
         return curves.seconds[kinds][:, counts.T], kind
 
@@ -116,10 +116,8 @@ class TimeAware(Replicating):
         system, rng = self.cluster.system, self.cluster.rng
         nodes = system.hardware.nodes
         sides = nodes if nodes > 1 else system.groups
-        uses = np.zeros((len(copies) + 1, len(ids)), bool)
-        uses[ids, np.arange(len(ids))[:, None]] = True
-        count = copies[:, None]
-        crosses = uses[:-1] & (rng.random(len(ids)) * sides >= count) & (rng.random(len(ids)) * count < 1)
+        uses, count = chosen(ids, len(copies)).T.copy(), copies[:, None]
+        crosses = uses & (rng.random(len(ids)) * sides >= count) & (rng.random(len(ids)) * count < 1)
         seconds = system.dispatch_bytes + system.model.expert_activation_bytes
         seconds *= system.topology.seconds_per_byte.max() * (system.parallel.dispatch != "all-gather")
         seconds *= self._batch / len(ids)

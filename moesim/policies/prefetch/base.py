@@ -30,6 +30,14 @@ class Prefetch(GpuPolicy):
         """
         return fired.answer[: self._kernel.predict(fired)].tolist() if self._kernel else []
 
+    def predict_hook(self, fired: Fired) -> Hook:
+        """How the engine calls `predict`."""
+        if not self.fetches:
+            return Hook()
+        if self._overrides(Prefetch, "predict") or self._kernel is None:
+            return Hook(lambda: self._give(fired, self.predict(fired)))
+        return Hook(self._kernel.predict, Fired)
+
     def _give(self, fired: Fired, answer: list[int]) -> int:
         """Scores or a mask would otherwise be cast, and pass for experts 0 and 1."""
         values = list(answer) if isinstance(answer, Iterable) else [None]
@@ -55,6 +63,11 @@ class Lookahead(Prefetch):
     def predict(self, fired: Fired) -> list[int]:
         count = self._guesses(fired).predict(fired)
         return fired.answer[:count].tolist()
+
+    def predict_hook(self, fired: Fired) -> Hook:
+        if self.fetches and not self._overrides(Lookahead, "predict"):
+            return Hook(self._guesses(fired).predict, Fired)
+        return super().predict_hook(fired)
 
     def _guesses(self, fired: Fired) -> "Guesses":
         if "_queued" not in vars(self):

@@ -2,7 +2,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from moesim.policies.prefetch._sets import FromSignal
+from moesim.policies.prefetch._from_signal import FromSignal
 from moesim.trace.coverage import tail_for
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 
 from moesim.compiled import Bytes, Struct, compiled
+from moesim.policies.likeliest import Likeliest
 from moesim.policies.prefetch.base import Lookahead
-from moesim.policies.sets import Sets
 from moesim.policies.view import ABSENT, Fired
 from moesim.system.spec import Whole
 
@@ -24,13 +24,13 @@ class Dali(Lookahead):
 
     def start(self) -> None:
         world, self.predicts = self.world, bool(self.forecasts())
-        self._kernel = Busiest(count=self.count, distance=self.distance, experts=world.experts, held=world.held)
-        self._kernel.sets = [Sets(world.step.reader(name), 0.0, self.count) for name in self.forecasts()]
+        self._kernel = Kernel(count=self.count, distance=self.distance, experts=world.experts, held=world.held)
+        self._kernel.forecast = [Likeliest(world.step, name, 0.0, self.count) for name in self.forecasts()]
         self._kernel.members = getattr(world.policies["cache"], "members", np.zeros(world.keys))
 
 
-class Busiest(Struct):
-    sets: list[Sets]  # one, or none
+class Kernel(Struct):
+    forecast: list[Likeliest]  # one, or none
     count: int
     distance: int
     experts: int
@@ -40,8 +40,8 @@ class Busiest(Struct):
     @compiled
     def guess(self, fired: Fired) -> int:
         count, first = 0, (fired.layer + self.distance) * self.experts % len(self.held)
-        for sets in self.sets:
-            count = min(sets.unite(fired.layer, fired.answer), self.count)
+        for forecast in self.forecast:
+            count = min(forecast.guess(fired), self.count)
         for e in range(self.experts):
             if self.members[first + e] and self.held[first + e] == ABSENT:
                 fired.answer[count], count = e, count + 1

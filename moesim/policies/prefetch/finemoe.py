@@ -1,7 +1,7 @@
 from moesim.compiled import Struct, compiled
-from moesim.policies._expert_maps import MapMatching, Maps
+from moesim.policies.likeliest import top_indices
+from moesim.policies.predictors.expert_maps import MapMatching, Maps
 from moesim.policies.prefetch.base import Lookahead
-from moesim.policies.sets import highest
 from moesim.policies.view import Fired
 from moesim.system.spec import Count
 
@@ -21,12 +21,12 @@ class FineMoe(MapMatching, Lookahead):
 
     def start(self) -> None:
         super().start()
-        self._kernel = Likeliest(maps=self.maps, distance=self.distance, count=self.count or self.world.top_k)
+        self._kernel = Kernel(maps=self.maps, distance=self.distance, count=self.count or self.world.top_k)
         if self.owns_maps:
             self._kernel.observe = self.maps.observe
 
 
-class Likeliest(Struct):
+class Kernel(Struct):
     maps: Maps
     distance: int
     count: int
@@ -36,7 +36,7 @@ class Likeliest(Struct):
         if fired.layer + self.distance >= len(self.maps.scores):
             return 0
         scores, total = self.maps.scores[fired.layer + self.distance], 0.0
-        found = highest(scores, 0.0, len(scores), fired.answer)
+        found = top_indices(scores, 0.0, len(scores), fired.answer)
         for index, expert in enumerate(fired.answer[:found]):
             total += scores[expert]
             if index >= self.count * fired.step.tokens and total > 1 - self.maps.likeness:

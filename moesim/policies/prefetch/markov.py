@@ -4,9 +4,9 @@ from pydantic import NonNegativeFloat
 from moesim.compiled import Ids, Singles, Singles2, Singles3, Struct, compiled
 from moesim.errors import Infeasible
 from moesim.policies.base import Usage
+from moesim.policies.likeliest import top_indices
+from moesim.policies.predictors.seats import RequestSeats
 from moesim.policies.prefetch.base import Lookahead
-from moesim.policies.sets import highest
-from moesim.policies.step import Seats
 from moesim.policies.view import Fired, World
 from moesim.system.spec import Count
 from moesim.trace.trace import NO_EXPERT
@@ -42,16 +42,16 @@ class Markov(Lookahead):
             raise Infeasible(
                 f"markov counts up to {MAX_PAIRS:,} pairs of experts, and the model has more. Use another."
             )
-        self._kernel = Chain(world, self.distance, min(self.count or world.top_k, world.experts), self.floor)
+        self._kernel = Kernel(world, self.distance, min(self.count or world.top_k, world.experts), self.floor)
 
 
-class Chain(Struct):
+class Kernel(Struct):
     _distance: int
     _count: int
     _floor: float
     _pairs: Singles3  # [earlier layer, its expert, the later one]; the spare row and column take NO_EXPERT
     _uses: Singles2
-    _seats: Seats
+    _seats: RequestSeats
     _previous: Ids  # [seats, layers, k] each request's last token
     _likelihood: Singles
 
@@ -59,7 +59,10 @@ class Chain(Struct):
         self._distance, self._count, self._floor = distance, count, floor * world.top_k
         self._pairs = np.zeros((world.layers, world.experts + 1, world.experts + 1), np.float32)
         self._uses, self._likelihood = np.zeros(self._pairs.shape[:2]), np.zeros(world.experts)
-        self._seats, self._previous = Seats(world.batch, world.step), np.zeros((world.batch, world.layers, world.top_k))
+        self._seats, self._previous = (
+            RequestSeats(world.batch, world.step),
+            np.zeros((world.batch, world.layers, world.top_k)),
+        )
         for ids in world.profile.requests:
             self._previous[0] = NO_EXPERT
             self._learn(self._previous[0], ids.astype(np.int16))
@@ -95,10 +98,8 @@ class Chain(Struct):
         for token in range(step.tokens):
             for cause in step.ids[token, fired.layer]:
                 if cause != NO_EXPERT:
-                    pairs, weight = (
-                        self._pairs[fired.layer, cause],
-                        np.float32(1 / max(self._uses[fired.layer, cause], 1)),
-                    )
+                    pairs = self._pairs[fired.layer, cause]
+                    weight = np.float32(1 / max(self._uses[fired.layer, cause], 1))
                     for expert in range(len(likelihood)):
                         likelihood[expert] += weight * pairs[expert]
-        return highest(likelihood, self._floor, self._count * step.tokens, fired.answer)
+        return top_indices(likelihood, self._floor, self._count * step.tokens, fired.answer)

@@ -1,4 +1,4 @@
-from moesim.policies.prefetch._sets import FromSignal
+from moesim.policies.prefetch._from_signal import FromSignal
 from moesim.system.spec import Count
 
 

@@ -18,10 +18,10 @@ class Oracle(Prefetch):
     distance: Count = 1
 
     def start(self) -> None:
-        self._kernel = Foreseen(future=self.world.future, reach=min(self.distance, self.world.layers))
+        self._kernel = Kernel(future=self.world.future, reach=min(self.distance, self.world.layers))
 
 
-class Foreseen(Struct):
+class Kernel(Struct):
     future: Future
     reach: int
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from moesim.compiled import Bytes, Singles, Struct, reordered
 from moesim.policies.base import Usage
-from moesim.policies.predictor import VALUE, Effort, Predictor
+from moesim.policies.predictors.posterior import VALUE, Effort, Predictor
 from moesim.policies.prefetch.base import Prefetch
 from moesim.policies.view import ABSENT, Fired, World
 from moesim.system.spec import Count
@@ -49,7 +49,7 @@ class Posterior(Prefetch):
         self.predicts = bool(self.forecasts())
         self.predictor = Predictor(world, self.effort, warmed=False) if self.effort else cache.predictor
         self.chunks = self.chunks or _chunks(world, self.predicts or cache.predicts)
-        self._kernel = Gains(world, self.predictor, self.chunks)
+        self._kernel = Kernel(world, self.predictor, self.chunks)
         if self.effort:
             self._kernel.observe = self.predictor.observe
 
@@ -64,7 +64,7 @@ def _chunks(world: World, forecasts: bool) -> int:
     return int(counts[((overrun + jitter) / 2 + counts * max(world.copy_latency, _LEAST_LATENCY)).argmin()])
 
 
-class Gains(Struct):
+class Kernel(Struct):
     """Times are seconds."""
 
     _predictor: Predictor

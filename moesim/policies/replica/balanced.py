@@ -2,7 +2,7 @@ import numpy as np
 
 from moesim.policies.base import Usage
 from moesim.policies.cluster import Placement
-from moesim.policies.replica._counting import to_least_counted
+from moesim.policies.replica._greedy import to_least_counted
 from moesim.policies.replica.base import Replica
 
 

@@ -6,11 +6,12 @@ import numpy as np
 from moesim.compiled import Bytes, Floats, Ints, Ints2, Struct, compiled
 from moesim.policies.base import Usage
 from moesim.policies.cluster import EMPTY, Cluster, Placement
-from moesim.policies.replica._counting import to_least_counted
-from moesim.policies.replica._dealing import deal, expert_room
+from moesim.policies.replica._greedy import to_least_counted
+from moesim.policies.replica._owners import deal, expert_room
 from moesim.policies.replica.base import Caches, Replica
 from moesim.policies.view import World
 from moesim.system.topology import NO_LINK
+from moesim.trace.coverage import chosen
 
 _SOONER = 1 - 1e-6  # an expert changes GPU only for a real gain
 
@@ -45,31 +46,27 @@ class CacheAware(Replica):
         return self._owners
 
     def table(self, placement: Placement) -> np.ndarray | None:
-        if not self.worlds or type(self).choose is not CacheAware.choose:
+        if not self.worlds or self._overrides(CacheAware, "choose"):
             return None
         self.owners(placement)
         return self._kernel.table
 
     def start(self) -> None:
-        self._kernel = Soonest()
+        self._kernel = Kernel()
 
     def steering(self) -> Any:
-        self._kernel.meet(self.worlds, self.cluster)
-        return self._kernel.steer if type(self).choose is CacheAware.choose else None
+        self._kernel.attach(self.worlds, self.cluster)
+        return None if self._overrides(CacheAware, "choose") else self._kernel.steer
 
     def _dealt(self, placement: Placement) -> Placement:
         system, slots = self.cluster.system, placement.slots
-        allowed = np.array([placement.placed(unit) for unit in range(system.units)]).T.reshape(
-            len(slots), -1, system.units
-        )
+        allowed = chosen(slots, placement.experts).swapaxes(1, 2)  # [layers, experts, units]
         owner = deal(self.cluster.profile.rates, allowed, expert_room(system, self.cluster.batch))
         owns = owner[np.arange(len(slots))[:, None, None], slots] == np.arange(system.units)[:, None]
         return Placement(np.where(owns, slots, EMPTY), placement.experts)
 
 
-class Holder(Struct):
-    """One GPU."""
-
+class GpuState(Struct):
     held: Bytes
     placed: Bytes
     run: Floats  # [layers] seconds of an expert
@@ -78,12 +75,12 @@ class Holder(Struct):
     uplink: int  # its switch's, or its own again
 
 
-class Soonest(Struct):
+class Kernel(Struct):
     table: Annotated[np.ndarray, np.uint32, 3]  # [1, layers, experts + 1] each one's slot, which the engine reads
     replicas: Annotated[np.ndarray, np.int32, 3]
     copies: Ints2
     places: int
-    _gpus: list[Holder]
+    _gpus: list[GpuState]
     _slices: int  # GPUs of a unit, for which the first stands
     _sizes: Ints
     _needed: Ints
@@ -92,11 +89,11 @@ class Soonest(Struct):
     _copies_until: Floats  # [gpus]
     _uplinks_until: Floats  # [links]
 
-    def meet(self, worlds: list[World], cluster: Cluster) -> None:
+    def attach(self, worlds: list[World], cluster: Cluster) -> None:
         topology, experts, gpus = cluster.system.topology, worlds[0].experts, []
         for number, world in enumerate(worlds):
             link, switch = (topology.load_route(number) or [0])[-1], topology.switch[number]
-            gpus.append(gpu := Holder(link=link, uplink=link if switch == NO_LINK else switch))
+            gpus.append(gpu := GpuState(link=link, uplink=link if switch == NO_LINK else switch))
             gpu.assign(held=world.held, placed=world.placed.view(np.uint8), run=world.expert_seconds)
             gpu.latency = world.copy_latency
         self._gpus, self._slices, self._sizes = gpus, cluster.system.parallel.experts, np.array(worlds[0].sizes)

@@ -19,7 +19,7 @@ class Nearest(Replica):
         if placement is not self._placement:
             self._placement = placement
             self._table = np.array([self._nearest(gpu, placement) for gpu in range(self.cluster.system.gpus)])
-        return self._table if type(self).choose is Nearest.choose else None
+        return None if self._overrides(Nearest, "choose") else self._table
 
     def choose(self, ids: np.ndarray, homes: np.ndarray, placement: Placement, layers: np.ndarray) -> np.ndarray:
         self.table(placement)

@@ -4,8 +4,8 @@ import numpy as np
 
 from moesim.policies.base import Usage
 from moesim.policies.cluster import EMPTY, Placement
-from moesim.policies.replica._curves import Curves
-from moesim.policies.replica._shares import Layer, Links, route
+from moesim.policies.replica._expert_times import Curves
+from moesim.policies.replica._token_split import Layer, Links, route
 from moesim.policies.replica.base import Replica, halves
 
 _SLACKS = (0.0, 0.1, 1e9)  # how much later a GPU may end to save link time, as shares of that time
@@ -17,11 +17,12 @@ class TimeAware(Replica):
 
     It first shares out each expert's tokens by the cost model. While an expert is memory-bound it runs on one copy,
     and chains of moves relieve the slowest GPU; once compute-bound it is split. Tokens then take those shares nearest
-    first, and a GPU that a token visits anyway costs nothing. Last, it lets GPUs run over their shares to save link
-    time, and lets each node serve its own tokens, and keeps whichever ends the layer soonest.
+    first, and a GPU that a token visits anyway costs nothing. Last, where the choice affects traffic, it lets GPUs run
+    over their shares to save link time, and lets each node serve its own tokens, and keeps whichever ends soonest.
 
     Like `fewest-experts`, it sees the whole step's routing, and gathering that is not charged. It knows which GPUs
-    and links a fault has slowed, but not what an offloading GPU has in its cache.
+    and links a fault has slowed, but not what an offloading GPU has in its cache. In small batches its launches can
+    take longer than it saves.
     """
 
     name = "time-aware"
@@ -29,8 +30,14 @@ class TimeAware(Replica):
     _placement: Placement | None = None
 
     def usage(self) -> Usage:
-        """Kernels count the ids, share them out, try the other routings side by side, and map the ids."""
-        return Usage(kernels=4)
+        """Kernels count the ids, share them out and map them. One more tries the other routings side by side."""
+        return Usage(kernels=3 + self._can_save_traffic)
+
+    @property
+    def _can_save_traffic(self) -> bool:
+        """Under `all-gather`, every token crosses every link, whichever copy it takes."""
+        system = self.cluster.system
+        return system.groups > 1 and system.parallel.dispatch != "all-gather"
 
     def start(self) -> None:
         system = self.cluster.system
@@ -39,7 +46,7 @@ class TimeAware(Replica):
         group = np.arange(system.gpus) // size
         away = np.append(1 / topology.capacity, 0.0)[topology.routes].sum(axis=-1) * (group[:, None] != group)
         mode, nodes = system.parallel.dispatch, (topology.node, topology.node[unit_gpus[:, 0]])
-        away *= mode != "all-gather"  # every token then crosses every link, whichever copy it takes
+        away *= self._can_save_traffic
         self._links = Links(away[:, unit_gpus].sum(axis=2), *nodes, mode != "per-expert", mode == "hierarchical")
         self._made_for: tuple[int, bytes] | None = None
 
@@ -72,7 +79,7 @@ class TimeAware(Replica):
         attempt = self._attempts(ids, homes, placement, layers, start)
         best, busy, on_links = attempt(np.full(start.shape[:2], -np.inf))
         seconds = self._seconds(busy, on_links, len(homes))
-        if not on_links.any() or placement.replicas.shape[2] == 1:
+        if not (self._can_save_traffic and on_links.any()) or placement.replicas.shape[2] == 1:
             return best, seconds, busy
         others = [attempt(slack * on_links) for slack in _SLACKS]
         if self._everywhere.any():

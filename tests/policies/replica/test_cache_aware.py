@@ -70,16 +70,12 @@ def test_the_caches_hold_no_duplicates_and_misses_end_sooner(trace, company):
     assert sum(gpu.world.held > 0 for gpu in fleet.servers[0].stage.gpus).max() == 1
 
 
-def test_placement_deals_experts_by_each_gpus_memory(trace):
-    gpus = [{"memory": size, "bandwidth": "1 TB/s", "flops": "1 TFLOP/s"} for size in ("3 GB", "1 GB")]
-    changes = {"hardware.gpu": gpus, "engine.reserve": "0 B"}
-    slots = run(trace, {"placement": {"name": "cache-aware", "redundant": 0}}, changes).arrays["placement"]
+def test_placement_deals_experts_that_fit_by_each_gpus_memory(trace):
+    gpus = [{"memory": size, "bandwidth": "1 TB/s", "flops": "1 TFLOP/s"} for size in ("3.9 GB", "1.3 GB")]
+    slots = run(trace, OURS, {"hardware.gpu": gpus, "engine.reserve": "0 B"}).arrays["placement"]
     assert (slots != EMPTY).sum(axis=2).tolist() == [[12, 4]] * 3
 
 
-def test_placement_replicates_neither_what_stays_resident_nor_what_fits(trace):
-    placement = {"placement": {"name": "cache-aware", "redundant": 4}}
-    slots = run(trace, OURS | placement, {"budget.experts": 18}).arrays["placement"][0]
-    copies, rates = np.bincount(slots[slots != EMPTY]), np.bincount(trace.ids[:200, 0].ravel(), minlength=16)
-    assert (copies.sum(), copies[rates.argmax()], copies[rates.argmin()]) == (20, 1, 1)
-    assert run(trace, OURS, {"budget.experts": 24}).arrays["placement"].shape == (3, 2, 8)
+@pytest.mark.parametrize(("slots", "places"), [(18, 16), (24, 8)])
+def test_placement_makes_replicas_only_where_experts_are_offloaded(trace, slots, places):
+    assert run(trace, OURS, {"budget.experts": slots}).arrays["placement"].shape == (3, 2, places)

@@ -13,8 +13,9 @@ import numpy as np
 from moesim.compiled import Bytes, Floats, Ints, Singles, Singles2, Singles3, Struct, compiled, reordered
 from moesim.policies.base import VECTOR, Usage
 from moesim.policies.history import WARM_STEPS
-from moesim.policies.neighbours import LATER, MOST_TOKENS, NEIGHBOURS, USED, Neighbours
-from moesim.policies.step import PROFILE, Seats, SignalReader
+from moesim.policies.predictors.neighbours import LATER, MOST_TOKENS, NEIGHBOURS, USED, Neighbours
+from moesim.policies.predictors.seats import RequestSeats
+from moesim.policies.step import PROFILE, SignalReader
 from moesim.policies.view import Fired, World
 
 HALF_LIVES = (2.0, 12.0, 1000.0)  # of the rates, in tokens. The sums take the roots of the last two
@@ -56,24 +57,29 @@ class Effort:
     @classmethod
     def on(cls, world: World, forecasts: tuple[str, ...]) -> "Effort":
         """It reads those of `forecasts` that the trace has, unless they cost more time or slots than they save."""
-        chances = np.sort((1 - (1 - world.profile.rates.ravel()) ** world.batch)[world.placed])
-        misses = chances[: max(len(chances) - world.slots, 0)].sum() / world.layers
-        in_doubt = chances[-world.slots :].min(initial=1) < _SURE
-        gain = _GAIN * in_doubt * misses * float(np.mean(world.copy_seconds))  # seconds a layer
-        reads = in_doubt and world.forecast_seconds <= gain and world.forecast_bytes <= world.room / 8
+        gain = _GAIN * _avoidable_stall(world)
+        reads = gain > 0 and world.forecast_seconds <= gain and world.forecast_bytes <= world.room / 8
         searches = sorted({int(depth * (world.layers - 1)) for depth in _SEARCHES})
-        followed, base = min(world.batch, _FOLLOWED), 24 * world.experts + 400
+        followed = min(world.batch, _FOLLOWED)
+        # Operations in a layer: for the rates, for the votes, and for each remembered token.
+        rates = 24 * world.experts + 400
         votes = followed * NEIGHBOURS * len(searches) * world.experts / VECTOR
-        each = followed * (world.keys / 64 + 2 * len(searches) + 4) / world.layers  # for a remembered token
+        each = followed * (world.keys / 64 + 2 * len(searches) + 4) / world.layers
         affordable = (gain / world.operation_seconds - votes) / each if world.operation_seconds else np.inf
-        there_are = world.step.trace.tokens + sum(map(len, world.profile.requests))
-        remembered = int(max(min(affordable, there_are + NEIGHBOURS, _MOST_BYTES / world.keys, MOST_TOKENS), 0)) * int(
-            in_doubt
-        )
-        remembered -= remembered % NEIGHBOURS
-        usage = Usage(base + (votes + each * remembered) * (remembered > 0), 10 * world.top_k)
+        there_are = world.step.trace.tokens + world.profile.tokens
+        most = min(affordable, there_are + NEIGHBOURS, _MOST_BYTES / world.keys, MOST_TOKENS)
+        remembered = int(max(most, 0)) // NEIGHBOURS * NEIGHBOURS if gain else 0
+        usage = Usage(rates + (votes + each * remembered if remembered else 0), 10 * world.top_k)
         read = [name for name in forecasts if reads and name in world.signals]
-        return cls(read, followed * (remembered > 0), remembered, searches, usage)
+        return cls(read, followed if remembered else 0, remembered, searches, usage)
+
+
+def _avoidable_stall(world: World) -> float:
+    """The seconds of a layer's misses if the likeliest experts stay resident; zero if no choice could do better."""
+    chances = np.sort((1 - (1 - world.profile.rates.ravel()) ** world.batch)[world.placed])
+    if chances[-world.slots :].min(initial=1) >= _SURE:
+        return 0.0
+    return chances[: max(len(chances) - world.slots, 0)].sum() / world.layers * float(np.mean(world.copy_seconds))
 
 
 class Predictor(Struct):
@@ -87,7 +93,7 @@ class Predictor(Struct):
     _extremes: Singles3  # of the weights
     _experts: int
     neighbours: Neighbours
-    _seats: Seats
+    _seats: RequestSeats
     _next_search: Ints  # [layers] for a layer that has one; the last's is the number of layers. Else 0
     _searched: int  # layers of this step
     _forecasts: list[SignalReader]  # of the next token; one, or none
@@ -103,7 +109,7 @@ class Predictor(Struct):
         rates, used = world.profile.rates.ravel(), world.top_k * world.layers * world.placed.mean()
         # The longer that an expert can stay, the further ahead its uses count.
         self.discount = np.clip(1 - 0.5 * np.sqrt(used / max(world.slots, 1)), 0.4, 0.9)
-        self._experts, self._seats = world.experts, Seats(effort.followed, world.step)
+        self._experts, self._seats = world.experts, RequestSeats(effort.followed, world.step)
         self.neighbours = Neighbours(world.layers, world.experts, effort.remembered, effort.followed, self.discount)
         self._study(world.profile.requests, effort.remembered, WARM_STEPS * warmed)
         self._next_search, self.revised = np.zeros((2, world.layers))

@@ -16,7 +16,7 @@ from moesim.policies.base import Options, Policy, checked_by, given, is_built_in
 
 
 @dataclass(frozen=True)
-class Given:
+class PolicyObject:
     name: str  # that stands for it in a scenario
     policy: Policy | type[Policy]
 
@@ -44,13 +44,13 @@ class Given:
             ) from error
 
 
-def offer(policies: Iterable[Given]) -> None:
+def offer(policies: Iterable[PolicyObject]) -> None:
     """Let `find` have these, and no others. What is made of one is a copy, so the program's own never changes."""
     given.set({each.name: each.stand_in for each in policies})
 
 
-def _received(name: str, sent: bytes) -> Given:
-    return Given(name, cloudpickle.loads(sent))
+def _received(name: str, sent: bytes) -> PolicyObject:
+    return PolicyObject(name, cloudpickle.loads(sent))
 
 
 def as_choice(policy: Policy | type[Policy]) -> str | dict[str, Any]:

@@ -7,14 +7,15 @@ from pydantic import Field
 
 from moesim.compiled import Floats2, Ints, Singles, Singles2, Struct, compiled, reordered
 from moesim.policies.base import VECTOR, Usage
-from moesim.policies.sets import highest
-from moesim.policies.step import PROFILE, Seats
+from moesim.policies.likeliest import top_indices
+from moesim.policies.predictors.seats import RequestSeats
+from moesim.policies.step import PROFILE
 from moesim.policies.view import Fired, GpuPolicy, World
 from moesim.system.spec import Count
 from moesim.trace.trace import NO_EXPERT
 
 
-class Matching(GpuPolicy):
+class MatrixMatching(GpuPolicy):
     """Counts each running request's tokens by layer and expert, and finds the past requests most like it.
 
     From Xue et al., "MoE-Infinity" (2024), section 4.5. A collection holds the matrices of up to `capacity` requests:
@@ -40,7 +41,7 @@ class Matching(GpuPolicy):
 
 class Matrices(Struct):
     shares: Floats2  # [layers, experts] the prediction: each expert's share of its layer's tokens
-    seats: Seats
+    seats: RequestSeats
     _own: float
     _running: Singles2  # [seats, keys] tokens
     _collection: Singles2  # a ring of rows of length one
@@ -52,7 +53,7 @@ class Matrices(Struct):
     def __init__(self, world: World, capacity: int, matches: int, own: float) -> None:
         past, self._own = world.profile.requests[-capacity:], own
         capacity = min(capacity, len(past) + world.step.all_requests)
-        self.shares, self.seats = world.profile.rates / world.top_k, Seats(world.batch, world.step)
+        self.shares, self.seats = world.profile.rates / world.top_k, RequestSeats(world.batch, world.step)
         self._running, self._collection = (np.zeros((rows, world.keys), np.float32) for rows in (world.batch, capacity))
         self._likeness, self._nearest = np.zeros(capacity), np.zeros(min(matches, capacity))
         self._matched = np.zeros(world.keys)
@@ -101,7 +102,7 @@ class Matrices(Struct):
         likeness, matched = self._likeness[: self._collected], self._matched
         for index in range(len(likeness)):
             likeness[index] = _dot(matrix, self._collection[index])
-        for index in self._nearest[: highest(likeness, -1.0, len(self._nearest), self._nearest)]:
+        for index in self._nearest[: top_indices(likeness, -1.0, len(self._nearest), self._nearest)]:
             row = self._collection[index]
             for key in range(len(row)):
                 matched[key] += row[key]

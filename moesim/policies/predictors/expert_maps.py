@@ -17,9 +17,10 @@ class MapMatching(GpuPolicy):
 
     From Yu et al., "FineMoE" (2025), as their code has it (IntelliSys-Lab/FineMoE-EuroSys26, 5c58468); the paper was
     not at hand. Likeness is the cosine over the layers so far. The store starts with `capacity` of the profile's
-    tokens, and once it is full a token replaces the one most like it. With `scores` off, or where there are none, a
-    token's chosen experts score alike. The search by embeddings for the first layers is left out, as a trace has none.
-    They search beside the GPU, and here it waits. A GPU's two policies share the cache's store.
+    tokens, and once it is full a token replaces the one most like it. With `scores` off, where there are none, and
+    in the profile, a token's chosen experts score alike. The search by embeddings for the first layers is left out, as
+    a trace has none. They search beside the GPU, and here it waits. A GPU's two policies share the cache's store, and
+    so its `capacity` and `scores`.
     """
 
     capacity: Count = 1000

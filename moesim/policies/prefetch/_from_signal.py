@@ -1,9 +1,7 @@
 """Prefetching from a signal of the trace: each token names a set, and the step fetches their union."""
 
-from moesim.compiled import Struct, compiled
+from moesim.policies.likeliest import Likeliest
 from moesim.policies.prefetch.base import Lookahead
-from moesim.policies.sets import Sets
-from moesim.policies.view import Fired
 
 
 class FromSignal(Lookahead):
@@ -11,17 +9,8 @@ class FromSignal(Lookahead):
 
     def start(self) -> None:
         [signal] = self.signals()
-        tail, most = self.limits(signal)
-        self._kernel = Union(sets=Sets(self.world.step.reader(signal, "chances" if tail else "ranks"), tail, most))
+        self._kernel = Likeliest(self.world.step, signal, *self.limits(signal))
 
     def limits(self, signal: str) -> tuple[float, int]:
         """How much of the signal's sum a token's set may leave out, and the most experts that it may hold."""
         raise NotImplementedError
-
-
-class Union(Struct):
-    sets: Sets
-
-    @compiled
-    def guess(self, fired: Fired) -> int:
-        return self.sets.unite(fired.layer, fired.answer)

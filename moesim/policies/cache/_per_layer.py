@@ -10,7 +10,7 @@ from moesim.trace.trace import NO_EXPERT
 PROFILE_TOKENS = 16_384  # bounds the time that learning takes
 
 
-class SplitCache(RankedCache):
+class PerLayerCache(RankedCache):
     """With `per_layer`, each layer has an equal share of the slots and evicts only its own experts.
 
     A miss then never evicts from the layer that is about to run, but no layer can borrow from another. By default it is

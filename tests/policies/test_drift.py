@@ -6,7 +6,7 @@ from clusters import figures, job
 
 from moesim.engine import check_needs
 from moesim.errors import Infeasible
-from moesim.policies.change import p_value
+from moesim.policies.drift import p_value
 from moesim.trace import Trace
 
 FAST_LINK = {"hardware.nvlink.bandwidth": "1000 GB/s", "workload.concurrency": 1}

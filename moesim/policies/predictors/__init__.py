@@ -1,0 +1,1 @@
+"""What a cache and a prefetcher of one method both predict from."""
