@@ -40,8 +40,8 @@ class Rows:
 
     def __init__(self, path: Path) -> None:
         _, self.table = read_measurements(path, {})
-        layout = LlamaRuns()
-        cases = [layout.case(layout.parse(cells)) for cells in self.table.to_dict("records")]
+        predictor = LlamaRuns()
+        cases = [predictor.case(predictor.parse(cells)) for cells in self.table.to_dict("records")]
         self.work = Work(*np.array([work(*case) for case in cases], float).T)
         self.measured = np.array([case.run.tokens for case in cases]) / self.table["measured_tokens_per_s"].to_numpy()
         self.backend = np.array([max(pd.Index(BACKENDS).get_indexer([e.machine.backend.name])[0], 0) for e in cases])

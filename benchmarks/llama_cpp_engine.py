@@ -47,9 +47,9 @@ def simulated(costs: CostTable, case: Case) -> float:
 
 
 def main() -> None:
-    (_, table), layout, rows = read_measurements(Path(sys.argv[1]), {}), LlamaRuns(), []
+    (_, table), predictor, rows = read_measurements(Path(sys.argv[1]), {}), LlamaRuns(), []
     for cells in table.to_dict("records"):
-        file, machine, flags, run = case = layout.case(layout.parse(cells))
+        file, machine, flags, run = case = predictor.case(predictor.parse(cells))
         if machine.backend.name == "cuda" and len(machine.gpus) == 1 and not flags.cpu_moe:
             today, then = (sum(usual_times(file, each, flags, run)) for each in (replace(machine, build=0), machine))
             seconds = run.tokens / cells["measured_tokens_per_s"] * today / then

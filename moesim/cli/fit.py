@@ -21,7 +21,7 @@ def command(
     """Fit the constants of GPUs, links, engines and llama.cpp machines to your own measurements."""
     import yaml
 
-    from moesim.accuracy.validation import RigFit, fit_files
+    from moesim.accuracy.validation import fit_files
     from moesim.files import write_text
     from moesim.report.validation import fit_lines
     from moesim.scenario.keys import parse_overrides
@@ -32,5 +32,5 @@ def command(
     write_text(
         out, yaml.safe_dump(fit.presets, default_flow_style=None, sort_keys=False, allow_unicode=True, width=118)
     )
-    use = f"`--presets {out}` to `moesim plan`" if isinstance(fit, RigFit) else f"`presets: {out}` to a scenario"
+    use = f"`--presets {out}` to `moesim plan`" if "rigs" in fit.presets else f"`presets: {out}` to a scenario"
     print(f"Wrote {out}. To use it, add {use}.")

@@ -124,7 +124,7 @@ def launch_text(engine: str, pools: list[Launch], model: str = "MODEL") -> str:
 
 def _sglang(launch: Launch, model: str) -> str:
     stage, pool, (batch, tokens) = launch.site.stages[0].system, launch.site.pool, launch.limits
-    groups, placed = stage.groups, not placement_refusal("sglang", stage.model) and bool(launch.file)
+    groups, placed = stage.groups, not placement_refusal("sglang", stage.model)
     mode = "low_latency" if launch.low_latency else "auto" if pool.role == "both" else "normal"
     flags: Flags = {
         "--model-path": model,

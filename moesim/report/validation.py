@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from moesim.accuracy.validation import Fit, RigFit, Validation
+from moesim.accuracy.validation.comparison import Fit, Validation
+from moesim.accuracy.validation.rigs import TESTS
 from moesim.report.style import BOUND, MUTED, PAGE_WIDTH, colours, markers, paper, save, subplots
 from moesim.report.text import printable
 
@@ -14,7 +15,6 @@ BAND = 10  # percent
 _LISTED = 20  # reasons
 _LEGEND = 16  # groups
 _UNITS = {"ms": "ms", "tokens_per_s": "tokens/s"}
-_TESTS = {"pp": "prompts", "tg": "generation"}
 
 
 @paper()
@@ -43,13 +43,8 @@ def draw_accuracy(validation: Validation, stem: Path) -> Path | None:
     errors.axhline(0, linestyle="--", color=BOUND, linewidth=0.8, zorder=0)
     errors.set(xscale="log", xlim=ends, xlabel=f"Measured ({unit})", ylabel="Error (%)", title=f"The band is ±{BAND}%")
     if len(dots) <= _LEGEND:
-        figure.legend(
-            dots,
-            list(colour),
-            loc="outside lower center",
-            ncols=3 - (max(map(len, colour)) > 34),
-            markerscale=(20 / size) ** 0.5,
-        )
+        columns = 2 if max(map(len, colour)) > 34 else 3
+        figure.legend(dots, list(colour), loc="outside lower center", ncols=columns, markerscale=(20 / size) ** 0.5)
     return save(figure, stem)
 
 
@@ -61,17 +56,17 @@ def validation_lines(validation: Validation) -> Iterator[str]:
         yield f"Left out above and in the plot: {fitted} rows that each set one constant of their sweep."
     for name, errors in validation.other_errors().items():
         yield f"{name}: median {errors.abs().median():.1f}%, and {errors.median():+.1f}% with its sign"
-    if f"low_{validation.figure}" in validation.table:
+    if validation.has_band:
         for test, (median, bias, held) in validation.bands().iterrows():
-            yield f"{_TESTS[test]}: median {median:.1f}%, and {bias:+.1f}% with its sign; its band holds {held:.0f}%"
-    if validation.unread:
-        yield printable(f"No prediction heeds these columns: {', '.join(validation.unread)}.")
+            yield f"{TESTS[test]}: median {median:.1f}%, and {bias:+.1f}% with its sign; its band holds {held:.0f}%"
+    if validation.ignored:
+        yield printable(f"No prediction reads these columns: {', '.join(validation.ignored)}.")
     yield from _left_out(validation)
 
 
-def fit_lines(fit: Fit | RigFit) -> Iterator[str]:
+def fit_lines(fit: Fit) -> Iterator[str]:
     validation = fit.validation
-    yield from map(printable, _rig_lines(fit) if isinstance(fit, RigFit) else _constant_lines(fit))
+    yield from (printable(f"{name}: {', '.join(found)}") for name, found in fit.found.items())
     stages = {"before": "before", "fitted": "predicted", "held out": "held_out"}
     summaries = {stage: validation.summary(column) for stage, column in stages.items()}
     yield f"\n{validation.title}: absolute error of each prediction"
@@ -81,21 +76,6 @@ def fit_lines(fit: Fit | RigFit) -> Iterator[str]:
     else:
         yield f"Held out: each {fit.unit} is predicted by a fit that did not see it."
     yield from _left_out(validation)
-
-
-def _constant_lines(fit: Fit) -> Iterator[str]:
-    for kind, name in dict.fromkeys(constant[:2] for constant in fit.constants):
-        fields = [constant.field for constant in fit.constants if constant[:2] == (kind, name)]
-        yield f"{name}: " + ", ".join(f"{field} {fit.presets[kind][name][field]}" for field in fields)
-
-
-def _rig_lines(fit: RigFit) -> Iterator[str]:
-    for name, ratios in fit.ratios.items():
-        yield (
-            f"{name}: "
-            + " and ".join(f"{_TESTS[test]} at {ratio:.0%}" for test, ratio in ratios.items())
-            + " of the usual speed"
-        )
 
 
 def _text(summary: pd.DataFrame) -> str:

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from scipy.optimize import least_squares
 
-from moesim.accuracy.execution.device import Shape, device_name, host_memory
+from moesim.accuracy.execution.device import Shape, device_name
 from moesim.accuracy.execution.measure import CHUNKS, Timings, measure
 from moesim.models.device import pick_device
 from moesim.system.costs import Engine
@@ -32,7 +33,7 @@ class Calibration:
 def calibrate(model: Model, device: str = "auto", folder: Path = Path(), seconds: float = SECONDS) -> Calibration:
     where = pick_device(device)
     name = device_name(where)
-    memory = torch.cuda.mem_get_info(where)[1] if where.type == "cuda" else host_memory("Total")
+    memory = torch.cuda.mem_get_info(where)[1] if where.type == "cuda" else psutil.virtual_memory().total
     return fit(measure(where, model, folder, seconds), model, name, memory)
 
 
@@ -95,7 +96,7 @@ def _presets(timings: Timings, shape: Shape, name: str, memory: int, read: float
         parts = {"pcie": MACHINE, "host": MACHINE}
         presets["hosts"] = {
             MACHINE: {
-                "memory": f"{host_memory('Total') // 2**20} MiB",
+                "memory": f"{psutil.virtual_memory().total // 2**20} MiB",
                 "bandwidth": _giga(max(host.memory, bandwidth)),  # the copies read it too
                 "flops": _giga(host.matrix, "FLOP"),
                 "source": f"{_MEASURED}: a long read and a large product.",

@@ -7,7 +7,6 @@ overlap products because another thread makes them.
 import errno
 import mmap
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 from moesim.errors import InputError
@@ -190,14 +190,9 @@ def compute_threads() -> int:
 
 
 def device_name(where: torch.device) -> str:
-    _need_linux()
+    if not sys.platform.startswith("linux"):
+        raise InputError("Measuring a machine needs Linux, for its direct reads and its choice of cores.")
     return describe_device(where) + (f", threads: {compute_threads()}" if where.type == "cpu" else "")
-
-
-def host_memory(kind: str) -> int:
-    """Bytes of RAM: `Total` or `Available`."""
-    _need_linux()
-    return int(re.findall(rf"Mem{kind}:\s*(\d+)", Path("/proc/meminfo").read_text())[0]) * 1024
 
 
 def core_wait() -> float:
@@ -208,16 +203,16 @@ def core_wait() -> float:
 
 def check_room(where: torch.device, shape: Shape, keys: int, resident: int, folder: Path) -> None:
     """Refuse, before anything is allocated, unless `keys` experts fit far away and `resident` bytes near."""
-    far, making = keys * shape.size, 5 * shape.size
+    far, making, ram = keys * shape.size, 5 * shape.size, psutil.virtual_memory().available
     if where.type == "cuda":
         pinned = 1 << (far - 1).bit_length()  # torch rounds it up
-        needs = [("the GPU", resident, torch.cuda.mem_get_info(where)[0]), ("RAM", pinned + making, None)]
+        needs = [("the GPU", resident, torch.cuda.mem_get_info(where)[0]), ("RAM", pinned + making, ram)]
     elif folder.is_dir():
-        needs = [(f"the disk of {folder}", far, shutil.disk_usage(folder).free), ("RAM", resident + making, None)]
+        needs = [(f"the disk of {folder}", far, shutil.disk_usage(folder).free), ("RAM", resident + making, ram)]
     else:
         raise InputError(f"--scratch {folder} is not a folder. Name one on the disk to measure.")
-    for place, size, known in needs:
-        if size + _SPARE > (free := host_memory("Available") if known is None else known):
+    for place, size, free in needs:
+        if size + _SPARE > free:
             raise InputError(
                 f"This needs {format_size(size + _SPARE)} in {place}, which has {format_size(free)} free. "
                 "Make room, or choose a smaller model or budget."
@@ -250,8 +245,3 @@ def opened(where: torch.device, shape: Shape, keys: int, slots: int, folder: Pat
     finally:
         torch.set_num_threads(threads)
         os.sched_setaffinity(0, cores)
-
-
-def _need_linux() -> None:
-    if not sys.platform.startswith("linux"):
-        raise InputError("Measuring a machine needs Linux, for direct reads and for its account of free memory.")

@@ -1,13 +1,12 @@
-"""What every layout of measurements provides: its columns, a prediction for a row, and the constants behind that."""
+"""What each kind of measurement provides: its columns, a prediction for a row, and the constants behind that."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-import numpy as np
 import pandas as pd
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from moesim.errors import InputError, suggest
 from moesim.scenario.messages import explain
@@ -16,21 +15,7 @@ from moesim.system.spec import Presets
 T = TypeVar("T")
 FOLDER = "(folder)"  # a column for where each row's file lies, which is not for output
 _BITS = {"bf16": 16, "fp16": 16, "bfloat16": 16, "float16": 16, "fp8": 8, "int4": 4.125, "mxfp4": 4.25, "nvfp4": 4.5}
-_NAMES = (
-    "gpu",
-    "engine",
-    "weights",
-    "kv_cache",
-    "collective",
-    "attention_parallel",
-    "experts_parallel",
-    "prefill_attention_parallel",
-    "prefill_experts_parallel",
-    "dispatch",
-    "average",
-    "speculation",
-    "test",
-)
+_AS_WRITTEN = ("model", "quant", "override_tensor", "unmodelled")  # other columns are read in any letter case
 
 
 def bits_of(name: str) -> float:
@@ -55,10 +40,10 @@ class Row(BaseModel):
 
     folder: Path = Field(Path(), alias=FOLDER)
 
-    @field_validator(*_NAMES, mode="before", check_fields=False)
+    @field_validator("*", mode="before")
     @classmethod
-    def _any_case(cls, name: Any) -> Any:
-        return str(name).lower()
+    def _any_case(cls, cell: Any, column: ValidationInfo) -> Any:
+        return cell.lower() if isinstance(cell, str) and column.field_name not in _AS_WRITTEN else cell
 
     @classmethod
     def columns(cls) -> dict[str, type]:
@@ -67,8 +52,8 @@ class Row(BaseModel):
         return {name: kinds.get(each, int) for name, each in types.items()}
 
 
-class Layout:
-    """An instance predicts with one set of presets, and remembers the work that rows share."""
+class Predictor:
+    """Predicts one kind of table with one set of presets, and remembers the work that its rows share."""
 
     title: ClassVar[str]
     row: ClassVar[type[Row]]
@@ -77,7 +62,8 @@ class Layout:
     held_together: ClassVar[tuple[str, ...]]  # the columns that name one such unit
     shown_by: ClassVar[tuple[str, ...]]  # the columns by which errors are summarised, if the table has them
     is_slow: ClassVar[bool] = False  # so a fit measures its slopes only once
-    also: ClassVar[tuple[str, ...]] = ()  # each X of `other`, for a table with `measured_X`
+    also: ClassVar[tuple[str, ...]] = ()  # each other X that is predicted, if the table has `measured_X`
+    band: ClassVar[tuple[str, ...]] = ()  # the columns for the ends of a prediction's band
 
     def __init__(self, presets: Presets | None = None) -> None:
         self.presets = presets or {}
@@ -87,9 +73,9 @@ class Layout:
         """Raises InputError or ValidationError with the reason if there is no prediction."""
         raise NotImplementedError
 
-    def other(self, row: Any, name: str) -> float:
-        """One of `also`, for a row that has `seconds`."""
-        raise NotImplementedError
+    def predictions(self, row: Any, also: Sequence[str]) -> dict[str, float]:
+        """By column."""
+        return {"predicted_ms": 1e3 * self.seconds(row)}
 
     def constants(self, row: Any) -> list[Constant]:
         """Those that such a row can be used to fit."""
@@ -109,30 +95,28 @@ class Layout:
         return self.row.model_validate({name: cell for name, cell in filled.items() if pd.notna(cell) and cell != ""})
 
     def predict(self, table: pd.DataFrame) -> pd.DataFrame:
-        """The table with `predicted_ms`, or else the `reason` why there is none."""
-        rows = table.to_dict("records")
-        seconds, reasons = zip(*(attempt(partial(self._from_cells, cells)) for cells in rows), strict=True)
-        others = {
-            f"predicted_{name}": [
-                np.nan if reason else self.other(self.parse(cells), name)
-                for cells, reason in zip(rows, reasons, strict=True)
-            ]
-            for name in self.also
-            if f"measured_{name}" in table
-        }
-        return table.assign(**others, predicted_ms=1e3 * np.array(seconds), reason=reasons)
+        """The table with each row's predictions, or else the `reason` why it has none."""
+        also, nothing = self.also_in(table), dict[str, float]()
 
-    def _from_cells(self, cells: dict[str, Any]) -> float:
-        return self.seconds(self.parse(cells))
+        def predicted(cells: dict[str, Any]) -> dict[str, float]:
+            return self.predictions(self.parse(cells), also)
+
+        rows, reasons = zip(*(attempt(partial(predicted, e), nothing) for e in table.to_dict("records")), strict=True)
+        columns = [*(f"predicted_{name}" for name in (*also, self.figure)), *self.band]
+        return table.assign(**pd.DataFrame(list(rows), table.index, columns, float), reason=reasons)
+
+    @classmethod
+    def also_in(cls, table: pd.DataFrame) -> tuple[str, ...]:
+        return tuple(name for name in cls.also if f"measured_{name}" in table)
 
 
-def attempt(predict: Callable[[], T]) -> tuple[T | float, str]:
-    """A prediction and no reason; or NaN and the reason."""
+def attempt(predict: Callable[[], T], nothing: T) -> tuple[T, str]:
+    """A prediction and no reason; or `nothing` and the reason."""
     try:
         return predict(), ""
     except ValidationError as error:
         place, cause = explain(error, Row, None)
         column = "".join(f"{part}: " for part in place[:1])
-        return np.nan, column + ("The cell is empty. Fill it." if error.errors()[0]["type"] == "missing" else cause)
+        return nothing, column + ("The cell is empty. Fill it." if error.errors()[0]["type"] == "missing" else cause)
     except InputError as error:
-        return np.nan, str(error)
+        return nothing, str(error)

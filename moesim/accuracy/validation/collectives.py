@@ -6,7 +6,7 @@ import numpy as np
 import simpy
 from pydantic import Field
 
-from moesim.accuracy.validation.base import Constant, Layout, Row
+from moesim.accuracy.validation.base import Constant, Predictor, Row
 from moesim.engine.fabric import Fabric
 from moesim.engine.traffic import Traffic, ring_bytes
 from moesim.system.deployment import Parallel
@@ -23,7 +23,7 @@ class Collective(Row):
     bytes: Count
 
 
-class Collectives(Layout):
+class Collectives(Predictor):
     title = "NCCL collectives"
     row = Collective
     unit = "collective and GPU count"

@@ -1,18 +1,17 @@
-"""Predictions beside measurements, and the errors between them. Nothing here fits."""
+"""Predictions beside measurements, and the errors between them: as they stand, and around a fit."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from moesim.accuracy.validation import published, request_log
-from moesim.accuracy.validation.base import FOLDER
-from moesim.accuracy.validation.reading import read_measurements, unread_columns
+from moesim.accuracy.validation import published
+from moesim.accuracy.validation.base import FOLDER, Predictor
 from moesim.errors import InputError
-from moesim.scenario.own_presets import read_presets
+from moesim.tables import key
+
+_RESULTS = ("measured", "predicted", "lowtokens", "hightokens", "reason", "errorpercent")  # how such columns begin
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,22 @@ class Validation:
     by: tuple[str, ...]  # the columns that group its rows
     averages: bool = False  # whether the mean of a group's times means anything
     also: tuple[str, ...] = ()  # each other X that has `measured_X` and `predicted_X`
-    unread: tuple[str, ...] = ()  # the file's columns that no prediction heeds
-    figure: str = "ms"  # that X
+    ignored: tuple[str, ...] = ()  # the file's columns that no prediction reads
+    figure: str = "ms"  # the X that is compared
+    has_band: bool = False
+
+    @classmethod
+    def of(cls, predictor: Predictor, rows: pd.DataFrame) -> Self:
+        read = {*predictor.row.columns(), FOLDER}
+        return cls(
+            predictor.title,
+            predictor.predict(rows).drop(columns=FOLDER),
+            predictor.shown_by,
+            also=predictor.also_in(rows),
+            ignored=tuple(name for name in rows if name not in read and not key(name).startswith(_RESULTS)),
+            figure=predictor.figure,
+            has_band=bool(predictor.band),
+        )
 
     def errors(self, stage: str = "predicted", figure: str = "") -> pd.Series:
         """Signed percentages; NaN where either figure is missing."""
@@ -76,31 +89,18 @@ class Validation:
         return pd.Series([" ".join(map(str, row)) for row in names.to_numpy()], self.table.index)
 
 
-def validate(
-    path: Path | None = None,
-    presets: Path | None = None,
-    scenario: Path | None = None,
-    overrides: Mapping[str, Any] | None = None,
-) -> Validation:
-    """Predict a file of measurements, or the bundled ones. A log of requests needs the `scenario` of its server.
+@dataclass(frozen=True)
+class Fit:
+    presets: dict[str, dict[str, dict[str, Any]]]  # those that it began with, and what it found over them
+    found: dict[str, list[str]]  # in words, by preset
+    unit: str  # what was held out whole
+    validation: Validation  # with the stages `before`, `predicted`, and `held_out` from a fit without the row's unit
 
-    `overrides` are keys of that scenario, or else columns that every row takes.
-    """
-    own = read_presets(presets) if presets else {}
-    read = read_measurements(path, {} if scenario else overrides or {}) if path else None
-    if path and not read:
-        if not scenario:
-            raise InputError(
-                f"{path} is a log of requests, which does not say what served them. "
-                "Add --scenario FILE, with the server's `model`, `hardware` and `workload.max_batch`."
-            )
-        changes = {**(overrides or {}), **({"presets": presets.absolute()} if presets else {})}
-        return Validation(request_log.TITLE, request_log.predict_log(path, scenario, changes), ("figure",), True)
-    if scenario or (overrides and not read):
-        raise InputError("--scenario is for a log of requests, and --set for a file. To change a GPU, use --presets.")
-    if read:
-        layout, rows = read
-        table = layout(own).predict(rows).drop(columns=FOLDER)
-        also, unread = (name for name in layout.also if f"measured_{name}" in table), unread_columns(rows, layout)
-        return Validation(layout.title, table, layout.shown_by, False, tuple(also), tuple(unread), layout.figure)
-    return Validation(published.TITLE, published.predict_published(presets), ("sweep",))
+
+def fittable(table: pd.DataFrame, figure: str, source: str) -> pd.Series:
+    """Whether each row of a predicted table has both figures. Some must."""
+    usable = table[f"predicted_{figure}"].notna() & table[f"measured_{figure}"].between(0, np.inf, "neither")
+    if not usable.any():
+        reason = next(filter(None, table["reason"]), f"Each row needs a `measured_{figure}` above zero.")
+        raise InputError(f"{source}: no row can be fitted. {reason}")
+    return usable

@@ -4,26 +4,21 @@ A time is close to linear in the constants, once each rate is turned into its re
 simulator for every row's slope along each constant, and the optimiser works on those slopes alone.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
-from moesim.accuracy.validation.base import Constant, Layout
-from moesim.accuracy.validation.comparison import Validation
-from moesim.accuracy.validation.llama_runs import LlamaRuns
-from moesim.accuracy.validation.reading import LAYOUTS, read_measurements
-from moesim.accuracy.validation.rigs import RigFit, fit_rigs
+from moesim.accuracy.validation.base import Predictor
+from moesim.accuracy.validation.comparison import Fit, Validation, fittable
 from moesim.errors import InputError
-from moesim.scenario.own_presets import KINDS, read_presets
+from moesim.scenario.own_presets import KINDS
 from moesim.system.spec import Presets
 
-ROUNDS = 3
-MAX_FOLDS = 20
+_ROUNDS = 3
+_MAX_FOLDS = 20
 _NUDGE = 0.02  # of a constant's scale
 _NOISE = 0.04  # rows much further off than this count for ever less, since real measurements have outliers
 _PULL = 0.15  # moving a constant by its whole scale costs as much as this relative error in one row
@@ -49,7 +44,7 @@ class Range(NamedTuple):
 
 _UNITS = {"": 1.0, "us": 1e-6, "GB/s": 1e9}
 _SHARE, _SPEED = (0.02, 1.0, "", True), Range(1.0, 0.2, 4.0, is_rate=True)
-RANGES = {
+_RANGES = {
     "launch": Range(4e-6, 2e-6, 1e-3, "us"),  # a benchmark that reruns one layer from L2 cache would suggest less
     "bandwidth_efficiency": Range(0.85, *_SHARE),
     "flops_efficiency": Range(0.6, *_SHARE),
@@ -74,72 +69,38 @@ RANGES = {
 }
 
 
-@dataclass(frozen=True)
-class Fit:
-    presets: dict[str, dict[str, dict[str, Any]]]  # those that it began with, and the fitted constants over them
-    constants: list[Constant]
-    unit: str  # what was held out whole
-    validation: Validation  # with `before_ms`, `predicted_ms`, and `held_out_ms` from a fit without the row's unit
-
-
-def fit_files(
-    paths: list[Path], presets: Path | None = None, fresh: bool = False, given: Mapping[str, Any] | None = None
-) -> Iterator[Fit | RigFit]:
-    """Each fit builds on those before it, and servers come last since their times hold the others'."""
-    own, tables = read_presets(presets) if presets else {}, {}
-    for path in paths:
-        if not (read := read_measurements(path, given or {})):
-            raise InputError(f"{path} is a log of requests, which cannot be fitted. Give it to `moesim validate`.")
-        tables[path] = read
-    for layout in LAYOUTS:
-        if alike := {str(path): table for path, (kind, table) in tables.items() if kind is layout}:
-            table = pd.concat(each.rename(lambda line, name=name: f"{line} of {name}") for name, each in alike.items())
-            source = " and ".join(Path(name).name for name in alike)
-            result = (
-                fit_rigs(table, own, source, fresh) if layout is LlamaRuns else fit(layout, table, own, source, fresh)
-            )
-            own = result.presets
-            yield result
-
-
-def fit(layout: type[Layout], table: pd.DataFrame, presets: Presets, source: str, fresh: bool = False) -> Fit:
+def fit_constants(predictor: type[Predictor], table: pd.DataFrame, presets: Presets, source: str, fresh: bool) -> Fit:
     """A constant that the rows say little about stays near its preset, or with `fresh` near a round guess."""
-    table = layout(presets).predict(table)
-    usable = table[table["predicted_ms"].notna() & table["measured_ms"].between(0, np.inf, "neither")]
-    problem = _Problem(layout, usable, presets, fresh)
+    table = predictor(presets).predict(table)
+    usable = table[fittable(table, predictor.figure, source)]
+    problem = _Problem(predictor, usable, presets, fresh)
     if not problem.constants:
-        reason = next(filter(None, table["reason"]), "Each row needs a `measured_ms` above zero.")
-        raise InputError(f"{source}: no row can be fitted. {reason}")
-    everything, values = np.ones(len(usable), bool), problem.start
-    for done in range(ROUNDS):
-        problem.linearise(values, anew=not (done and layout.is_slow))
-        values = problem.solve(everything)
-    held_out = np.full(len(usable), np.nan)
-    units = pd.Series([tuple(getattr(row, name) for name in layout.held_together) for row in problem.rows])
-    folds = units.factorize()[0] % MAX_FOLDS
-    for fold in range(folds.max() + 1) if folds.any() else ():
-        held_out[folds == fold] = problem.seconds(problem.solve(folds != fold), folds == fold)
-    fitted = problem.presets_with(values, digits=3)
-    for kind, name in {constant[:2] for constant in problem.constants}:
-        fields = ", ".join(each.field for each in problem.constants if each[:2] == (kind, name))
+        raise InputError(f"{source}: these rows depend on no preset that can be fitted. Name one for their links.")
+    values = problem.start
+    for done in range(_ROUNDS):
+        problem.linearise(values, anew=not (done and predictor.is_slow))
+        values = problem.solve(np.ones(len(usable), bool))
+    fitted, found = problem.presets_with(values, digits=3), {}
+    for kind, name in dict.fromkeys(constant[:2] for constant in problem.constants):
+        fields, own = [each.field for each in problem.constants if each[:2] == (kind, name)], fitted[kind][name]
+        found[name] = [f"{field} {own[field]}" for field in fields]
         earlier = KINDS[kind].model_validate(name, context=presets).source
-        fitted[kind][name]["source"] = f"Fitted to {source}: {fields}." + (earlier and f" For the rest: {earlier}")
-    table = table.assign(before_ms=table["predicted_ms"], held_out_ms=pd.Series(1e3 * held_out, usable.index))
-    validation = Validation(layout.title, layout(fitted).predict(table), layout.shown_by)
-    return Fit(fitted, problem.constants, layout.unit, validation)
+        own["source"] = f"Fitted to {source}: {', '.join(fields)}." + (earlier and f" For the rest: {earlier}")
+    table = table.assign(before_ms=table["predicted_ms"], held_out_ms=pd.Series(1e3 * problem.held_out(), usable.index))
+    return Fit(fitted, found, predictor.unit, Validation.of(predictor(fitted), table))
 
 
 class _Problem:
     """Values are `[constants]`, each in the linear form of its Range."""
 
-    def __init__(self, layout: type[Layout], table: pd.DataFrame, presets: Presets, fresh: bool) -> None:
-        self.layout, self.presets, reader = layout, presets, layout(presets)
+    def __init__(self, predictor: type[Predictor], table: pd.DataFrame, presets: Presets, fresh: bool) -> None:
+        self.predictor, self.presets, reader = predictor, presets, predictor(presets)
         self.rows = [reader.parse(cells) for cells in table.to_dict("records")]
         self.measured = table["measured_ms"].to_numpy(float) / 1e3
         used = [reader.constants(row) for row in self.rows]
         self.constants = list(dict.fromkeys(constant for each in used for constant in each))
         self.touches = np.array([[constant in each for each in used] for constant in self.constants])  # [.., rows]
-        self.ranges = [RANGES[constant.field] for constant in self.constants]
+        self.ranges = [_RANGES[constant.field] for constant in self.constants]
         ends = [sorted((each.linear(each.low), each.linear(each.high))) for each in self.ranges]
         self.bounds = np.array(ends).reshape(-1, 2).T
         present = [
@@ -149,14 +110,14 @@ class _Problem:
         self.start = np.clip(np.ones(len(present)) if fresh else present, *self.bounds)
 
     def presets_with(self, values: np.ndarray, digits: int = 9) -> dict[str, dict[str, dict[str, Any]]]:
-        changed = {kind: {name: dict(each) for name, each in named.items()} for kind, named in self.presets.items()}
+        changed: Any = deepcopy(self.presets)
         for (kind, name, field), limits, value in zip(self.constants, self.ranges, values.tolist(), strict=True):
             changed.setdefault(kind, {}).setdefault(name, {})[field] = limits.written(value, digits)
         return changed
 
     def seconds(self, values: np.ndarray, which: np.ndarray, roughly: bool = False) -> np.ndarray:
-        predictor, rows = self.layout(self.presets_with(values)), (self.rows[row] for row in np.flatnonzero(which))
-        return np.array([predictor.seconds(predictor.stand_in(row) if roughly else row) for row in rows])
+        trial, rows = self.predictor(self.presets_with(values)), (self.rows[row] for row in np.flatnonzero(which))
+        return np.array([trial.seconds(trial.stand_in(row) if roughly else row) for row in rows])
 
     def linearise(self, values: np.ndarray, anew: bool) -> None:
         """Move to those values. Unless it measures its slopes `anew`, it keeps them."""
@@ -168,6 +129,14 @@ class _Problem:
         for index, touched in enumerate(self.touches):
             nudged = self.seconds(values + _NUDGE * (np.arange(len(values)) == index), touched, roughly=True)
             self.slopes[touched, index] = self.base[touched] * (nudged / rough[touched] - 1) / _NUDGE
+
+    def held_out(self) -> np.ndarray:
+        """`[rows]`: seconds, each from a fit without the row's unit. NaN if all rows are one unit."""
+        units = pd.Series([tuple(getattr(row, name) for name in self.predictor.held_together) for row in self.rows])
+        folds, seconds = units.factorize()[0] % _MAX_FOLDS, np.full(len(self.rows), np.nan)
+        for fold in range(folds.max() + 1) if folds.any() else ():
+            seconds[folds == fold] = self.seconds(self.solve(folds != fold), folds == fold)
+        return seconds
 
     def solve(self, which: np.ndarray) -> np.ndarray:
         base, slopes, measured = self.base[which], self.slopes[which], self.measured[which]

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from moesim.accuracy.validation.base import Constant, Layout, Row, bits_of
+from moesim.accuracy.validation.base import Constant, Predictor, Row, bits_of
 from moesim.errors import InputError
 from moesim.system.cost_table import DISPATCH, ROUTER, CostTable
 from moesim.system.hardware import Gpu, Hardware
@@ -30,7 +30,7 @@ class Kernel(Row):
         return bits_of(self.weights)
 
 
-class Kernels(Layout):
+class Kernels(Predictor):
     title = "MoE kernels"
     row = Kernel
     unit = "shape"

@@ -1,24 +1,22 @@
 """Runs of llama.cpp on one machine: a prompt or a generation, and its tokens a second."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-import pandas as pd
 from pydantic import Field, PositiveFloat, field_validator
 
-from moesim.accuracy.validation.base import Layout, Row, attempt
+from moesim.accuracy.validation.base import Predictor, Row
 from moesim.errors import InputError
 from moesim.plan.one_machine.choice import Settings, choose
 from moesim.plan.one_machine.flags import ALL, UBATCH, Flags, overridden
 from moesim.plan.one_machine.gpu_names import find_gpus
 from moesim.plan.one_machine.machine import MAX_GPUS, SLOT, Description, Machine
 from moesim.plan.one_machine.model_file import ModelFile, load_file, quantised
-from moesim.plan.one_machine.prediction import Speed, predict
+from moesim.plan.one_machine.prediction import predict
 from moesim.plan.one_machine.quants import COMMON, KV_TYPES, USUAL, Quant, find_quant, read_quant
 from moesim.plan.one_machine.speed import MAX_TOKENS, Run
 from moesim.system.llama_cpp import Rig
@@ -78,25 +76,20 @@ class Case(NamedTuple):
     run: Run
 
 
-class LlamaRuns(Layout):
+class LlamaRuns(Predictor):
     title = "llama.cpp's tokens a second"
     row = LlamaRun
     figure = "tokens_per_s"
-    unit = "run"
+    unit = "run of a test"
     shown_by = ("test", "backend")
+    band = ("low_tokens_per_s", "high_tokens_per_s")
 
-    def predict(self, table: pd.DataFrame) -> pd.DataFrame:
-        """The table with the predicted speed and the ends of its 80% band, or else the `reason` why there is none."""
-        speeds, reasons = zip(*(attempt(partial(self._speed, each)) for each in table.to_dict("records")), strict=True)
-        ends = {"predicted": "rate", "low": "low", "high": "high"}
-        found = {f"{name}_{self.figure}": [getattr(each, end, np.nan) for each in speeds] for name, end in ends.items()}
-        return table.assign(**found, reason=reasons)
-
-    def _speed(self, cells: dict[str, Any]) -> Speed:
-        file, machine, flags, run = self.case(row := self.parse(cells))
+    def predictions(self, row: LlamaRun, also: Sequence[str]) -> dict[str, float]:
+        file, machine, flags, run = self.case(row)
         if (name := rig_name(row, machine)) in self.presets.get("rigs", {}):
             machine = machine.measured_as(self.once(name, lambda: Rig.model_validate(name, context=self.presets)))
-        return predict(file, machine, flags, run)
+        speed = predict(file, machine, flags, run)
+        return {"predicted_tokens_per_s": speed.rate, "low_tokens_per_s": speed.low, "high_tokens_per_s": speed.high}
 
     def case(self, row: LlamaRun) -> Case:
         """On a usual machine of the row's kind."""
@@ -118,17 +111,17 @@ def _description(row: LlamaRun, own: Presets) -> Description:
 
 
 def _flags(row: LlamaRun, file: ModelFile, machine: Machine, run: Run) -> Flags:
-    if not re.fullmatch(r"(?i)|all|auto|fit|\d{1,6}", row.n_cpu_moe):
+    if not re.fullmatch(r"|all|auto|fit|\d{1,6}", row.n_cpu_moe):
         raise InputError(f"n_cpu_moe: '{row.n_cpu_moe[:40]}' will not do. Write a number of layers, or all.")
     shares = [*map(float, re.findall(r"[\d.]+", row.tensor_split)), *[0.0] * MAX_GPUS][: len(machine.gpus)]
     flags = Flags(
         ubatch=row.ubatch,
-        kv_type=row.kv_type if set(row.kv_type.lower().split("/")) <= set(KV_TYPES) else "q8_0",  # a fork's own
+        kv_type=row.kv_type if set(row.kv_type.split("/")) <= set(KV_TYPES) else "q8_0",  # a fork's own
         gpu_layers=ALL if row.n_gpu_layers < 0 else row.n_gpu_layers,
-        cpu_moe=int(row.n_cpu_moe) if row.n_cpu_moe.isdecimal() else ALL * (row.n_cpu_moe.lower() == "all"),
+        cpu_moe=int(row.n_cpu_moe) if row.n_cpu_moe.isdecimal() else ALL * (row.n_cpu_moe == "all"),
         split=tuple(shares if any(shares) else (each.memory for each in machine.gpus)),
         overridden=overridden(file, row.override_tensor) if row.override_tensor else (),
-        flash=row.flash_attention.lower() not in ("0", "off", "false", "no"),
+        flash=row.flash_attention not in ("0", "off", "false", "no"),
         copies=not row.no_op_offload,
     )
     placed = row.n_cpu_moe.isdecimal() or flags.in_ram(file).any() or flags.overridden
@@ -139,7 +132,7 @@ def _flags(row: LlamaRun, file: ModelFile, machine: Machine, run: Run) -> Flags:
 
 
 def rig_name(row: LlamaRun, machine: Machine) -> str:
-    return row.rig.lower() or "+".join(gpu.name for gpu in machine.gpus) or "cpu"
+    return row.rig or "+".join(gpu.name for gpu in machine.gpus) or "cpu"
 
 
 def _file(row: LlamaRun) -> ModelFile:
@@ -173,5 +166,5 @@ def _ram(row: LlamaRun) -> Ram:
         return Ram(peak=1e9 * row.ram_peak_gb_s)
     with suppress(InputError):  # people's reports add brands, timings and remarks
         return read_ram(row.ram, row.ram_channels or 0)
-    kind = re.search(r"(?i)ddr[345]x?([- ]\d{4})?", row.ram)
+    kind = re.search(r"ddr[345]x?([- ]\d{4})?", row.ram)
     return read_ram(kind[0], row.ram_channels or 0) if kind else Ram(channels=row.ram_channels or 0)

@@ -3,7 +3,6 @@
 from functools import lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from moesim.accuracy.validation.base import attempt
 from moesim.engine import simulate
 from moesim.scenario import load_scenario
 from moesim.system.deployment import ends
+from moesim.trace import Trace
 
 TITLE = "Published figures"
 _RATES, _TIMES = ("decode", "prefill"), ("dispatch", "combine")
@@ -31,7 +31,9 @@ def predict_published(presets: Path | None = None) -> pd.DataFrame:
     records = []
     for sweep in sweeps():
         for row in sweep["rows"]:
-            seconds, reason = (np.nan, row["reason"]) if "reason" in row else attempt(partial(run, sweep, row, presets))
+            seconds, reason = np.nan, row.get("reason")
+            if not reason:
+                seconds, reason = attempt(partial(run, sweep, row, presets), np.nan)
             about = {"family": sweep["family"], "sweep": sweep["sweep"], "setting": row["setting"]}
             figures = {"measured_ms": 1e3 * measured(row), "predicted_ms": 1e3 * seconds, "reason": reason}
             records.append(about | {"is_fitted": row.get("fitted", False), "source": sweep["source"]} | figures)
@@ -46,13 +48,12 @@ def measured(row: Entry) -> float:
 def run(sweep: Entry, row: Entry, presets: Path | None = None) -> float:
     what, written = _what(row), {"policies": {"it": {}}, "presets": presets} | sweep["scenario"]
     comparison = load_scenario(written, row.get("set"))
-    with TemporaryDirectory() as folder:
-        if row.get("routing", sweep.get("routing")) == "uniform":
-            model = comparison.runs[0].scenario.model
-            np.save(path := Path(folder, "uniform.npy"), _uniform(model.layers, model.experts, model.top_k))
-            comparison = load_scenario(written | {"trace": path, "profile": "25%"}, row.get("set"))
-        job = comparison.inputs.job(comparison.runs[0].scenario, "it", 0, timeline=what in _TIMES)
-        outcome = simulate(job)
+    if row.get("routing", sweep.get("routing")) == "uniform":
+        model = comparison.runs[0].scenario.model
+        uniform = {"trace": _uniform(model.layers, model.experts, model.top_k), "profile": "25%"}
+        comparison = load_scenario(written | uniform, row.get("set"))
+    job = comparison.inputs.job(comparison.runs[0].scenario, "it", 0, timeline=what in _TIMES)
+    outcome = simulate(job)
     figures, nodes = outcome.figures, job.system.hardware.nodes
     if what in _TIMES:
         return float(np.mean([span.end - span.start for span in outcome.timeline or [] if span.name == what]))
@@ -67,7 +68,6 @@ def _what(row: Entry) -> str:
 
 
 @lru_cache(maxsize=1)
-def _uniform(layers: int, experts: int, top_k: int) -> np.ndarray:
-    """`[requests, tokens, layers, k]`."""
+def _uniform(layers: int, experts: int, top_k: int) -> Trace:
     scores = np.random.default_rng(0).random((4, _SETS // layers // 4, layers, experts), np.float32)
-    return scores.argpartition(top_k - 1)[..., :top_k].astype(np.int16)
+    return Trace.from_requests(list(scores.argpartition(top_k - 1)[..., :top_k]), experts)

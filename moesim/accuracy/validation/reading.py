@@ -1,4 +1,4 @@
-"""A file of measurements: which layout it has, and its rows."""
+"""A file of measurements: which kind of table it is, and its rows."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from moesim.accuracy.validation.base import FOLDER, Layout
+from moesim.accuracy.validation.base import FOLDER, Predictor
 from moesim.accuracy.validation.collectives import Collectives
 from moesim.accuracy.validation.kernels import Kernels
 from moesim.accuracy.validation.llama_bench import is_llama_bench, read_llama_bench
@@ -19,43 +19,43 @@ from moesim.tables import Column, key, open_table, read_table
 from moesim.text import read_text
 
 MAX_BYTES = 20_000_000
-LAYOUTS: tuple[type[Layout], ...] = (Kernels, Collectives, Servers, LlamaRuns)
+PREDICTORS: tuple[type[Predictor], ...] = (Kernels, Collectives, Servers, LlamaRuns)
 
 
-def read_measurements(path: Path, given: Mapping[str, Any]) -> tuple[type[Layout], pd.DataFrame] | None:
-    """Its layout and rows, in which each column that is `given` has that value. None is a log of requests."""
-    layout: type[Layout] | None
+def read_measurements(path: Path, given: Mapping[str, Any]) -> tuple[type[Predictor], pd.DataFrame] | None:
+    """Its kind, as a Predictor, and its rows with the `given` columns. None is a log of requests."""
+    predictor: type[Predictor] | None
     if is_llama_bench(text := read_text(path, MAX_BYTES)):
-        layout, table = LlamaRuns, read_llama_bench(path, text, given)
+        predictor, table = LlamaRuns, read_llama_bench(path, text, given)
     elif is_vllm_bench(text):
-        layout, table = Servers, read_vllm_bench(path, text)
-    elif layout := _layout_of(path):
-        table = _read_rows(path, layout)
+        predictor, table = Servers, read_vllm_bench(path, text)
+    elif predictor := _predictor_of(path):
+        table = _read_rows(path, predictor)
     else:
         return None
-    kinds, measured = layout.row.columns(), f"measured_{layout.figure}"
+    kinds, measured = predictor.row.columns(), f"measured_{predictor.figure}"
     if unknown := [name for name in given if name not in kinds]:
         raise InputError(f"--set: the rows of {path} have no column '{unknown[0]}'. {suggest(unknown[0], kinds)}")
     table = table.assign(**{name: str(value) for name, value in given.items()}, **{FOLDER: path.parent})
-    if missing := [name for name in _required(layout) if name not in table]:
+    if missing := [name for name in _required(predictor) if name not in table]:
         mend = " ".join(f"--set {name}=…" for name in missing)
         raise InputError(
             f"{path}: there is no column {', '.join(map(repr, missing))}. Add or rename it, or add {mend}."
         )
-    return layout, table.reindex(columns=[*table.columns.drop(measured, errors="ignore"), measured])
+    return predictor, table.reindex(columns=[*table.columns.drop(measured, errors="ignore"), measured])
 
 
-def _layout_of(path: Path) -> type[Layout] | None:
+def _predictor_of(path: Path) -> type[Predictor] | None:
     """The one with the most of its columns in the header."""
-    wanted: dict[type[Layout] | None, list[str]] = {
-        layout: [*_required(layout), f"measured_{layout.figure}"] for layout in LAYOUTS
+    wanted: dict[type[Predictor] | None, list[str]] = {
+        predictor: [*_required(predictor), f"measured_{predictor.figure}"] for predictor in PREDICTORS
     }
     wanted[None] = [each for name, column in LOG_COLUMNS.items() for each in (name, *column.aliases)]
-    keys = {layout: set(map(key, names)) for layout, names in wanted.items()}
+    keys = {predictor: set(map(key, names)) for predictor, names in wanted.items()}
     header = set(map(key, open_table(path, lambda name: any(key(name) in each for each in keys.values())).names))
-    best = max(keys, key=lambda layout: (len(keys[layout] & header), -len(keys[layout])))
+    best = max(keys, key=lambda predictor: (len(keys[predictor] & header), -len(keys[predictor])))
     if len(keys[best] & header) < 2:
-        choices = "; ".join(f"{layout.title}: {', '.join(wanted[layout])}" for layout in LAYOUTS)
+        choices = "; ".join(f"{predictor.title}: {', '.join(wanted[predictor])}" for predictor in PREDICTORS)
         raise InputError(
             f"{path}: the header is not that of any measurements. Give the columns of one of these. {choices}. Or give "
             f"the output of llama-bench or of vllm bench serve, or a log of requests: {', '.join(LOG_COLUMNS)}."
@@ -63,22 +63,13 @@ def _layout_of(path: Path) -> type[Layout] | None:
     return best
 
 
-def _read_rows(path: Path, layout: type[Layout]) -> pd.DataFrame:
+def _read_rows(path: Path, predictor: type[Predictor]) -> pd.DataFrame:
     """Cells may be empty, so that one such row gets its reason and the others their predictions."""
-    kinds = layout.row.columns()
-    measured = {f"measured_{name}": float for name in (*layout.also, layout.figure)}
+    kinds = predictor.row.columns()
+    measured = {f"measured_{name}": float for name in (*predictor.also, predictor.figure)}
     table = read_table(path, {name: Column(kind, optional=True) for name, kind in (kinds | measured).items()})
     return table.astype({name: "Int64" for name in table if kinds.get(name) is int})
 
 
-def unread_columns(table: pd.DataFrame, layout: type[Layout]) -> list[str]:
-    """Those that no prediction heeds, and that are not results."""
-    read, results = (
-        {*layout.row.columns(), FOLDER},
-        ("measured", "predicted", "lowtokens", "hightokens", "reason", "errorpercent"),
-    )
-    return [name for name in table.columns if name not in read and not key(name).startswith(results)]
-
-
-def _required(layout: type[Layout]) -> list[str]:
-    return [name for name, field in layout.row.model_fields.items() if field.is_required()]
+def _required(predictor: type[Predictor]) -> list[str]:
+    return [name for name, field in predictor.row.model_fields.items() if field.is_required()]

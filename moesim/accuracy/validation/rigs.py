@@ -1,13 +1,15 @@
 """Fitting the machines that llama.cpp ran on. A rig keeps its runs and their usual times, for `predict` to weigh."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from copy import deepcopy
 from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from moesim.accuracy.validation.comparison import Validation
+from moesim.accuracy.validation.comparison import Fit, Validation, fittable
 from moesim.accuracy.validation.llama_runs import Case, LlamaRuns, rig_name
 from moesim.errors import InputError
 from moesim.plan.one_machine.machine import FIGURES, Machine
@@ -15,49 +17,35 @@ from moesim.plan.one_machine.prediction import predict, setup_of, usual_times
 from moesim.system.llama_cpp import MAX_RUNS, Measured, Rig
 from moesim.system.spec import Presets
 
-_MEASURED = "measured_tokens_per_s"
+TESTS = {"pp": "prompts", "tg": "generation"}
 
 
-@dataclass(frozen=True)
-class RigFit:
-    presets: dict[str, dict[str, dict[str, Any]]]  # those that it began with, and the rigs over them
-    ratios: dict[str, dict[str, float]]  # by rig and test: the measured speed over the usual one
-    validation: Validation  # with the stages `before`, `predicted`, and `held_out` from the rig's other runs
-    unit: str = "run of a test"
-
-
-def fit_rigs(table: pd.DataFrame, presets: Presets, source: str, fresh: bool = False) -> RigFit:
+def fit_rigs(table: pd.DataFrame, presets: Presets, source: str, fresh: bool) -> Fit:
     """A rig that `presets` has keeps its earlier runs, unless the fit is `fresh`."""
-    layout = LlamaRuns(presets)
-    table = layout.predict(table)
-    cases = dict[str, list[tuple[int, Case, float]]]()
-    for place, cells in enumerate(table.to_dict("records")):
-        if not cells["reason"] and 0 < cells[_MEASURED] < np.inf:
-            case = layout.case(row := layout.parse(cells))
-            cases.setdefault(rig_name(row, case.machine), []).append((place, case, cells[_MEASURED]))
-    if not cases:
-        reason = next(filter(None, table["reason"]), f"Each row needs a `{_MEASURED}` above zero.")
-        raise InputError(f"{source}: no row can be fitted. {reason}")
-    fitted = {kind: {name: dict(each) for name, each in named.items()} for kind, named in presets.items()}
-    held_out, ratios = np.full(len(table), np.nan), dict[str, dict[str, float]]()
-    for name, rows in cases.items():
+    predictor = LlamaRuns(presets)
+    table, fitted, found = predictor.predict(table), dict[str, Any](deepcopy(presets)), {}
+    held_out, by_rig = pd.Series(np.nan, table.index), defaultdict[str, dict[Hashable, Case]](dict)
+    for line, cells in table[fittable(table, predictor.figure, source)].to_dict("index").items():
+        case = predictor.case(row := predictor.parse(cells))
+        by_rig[rig_name(row, case.machine)][line] = case
+    for name, cases in by_rig.items():
         known = name in presets.get("rigs", {}) and not fresh
-        rig = Rig.model_validate(name, context=presets) if known else _described([each[1].machine for each in rows])
-        runs = [_measured(case, rig, rate) for _, case, rate in rows]
-        if len(kept := [*(each for each in rig.runs if each not in runs), *runs]) > MAX_RUNS:
+        rig = Rig.model_validate(name, context=presets) if known else _described([e.machine for e in cases.values()])
+        runs = {line: _measured(case, rig, table["measured_tokens_per_s"][line]) for line, case in cases.items()}
+        if len(kept := [*(each for each in rig.runs if each not in runs.values()), *runs.values()]) > MAX_RUNS:
             raise InputError(f"{source}: '{name}' has {len(kept)} runs, and the limit is {MAX_RUNS}. Keep fewer.")
         rig = rig.model_copy(update={"runs": kept, "source": f"Fitted to {source}."})
         fitted.setdefault("rigs", {})[name] = rig.model_dump(exclude_defaults=True, exclude={"name"})
-        held_out[[place for place, *_ in rows]] = [
-            _without(run, case, rig) for run, (_, case, _) in zip(runs, rows, strict=True)
-        ]
-        tests = sorted({each.test for each in kept})
-        ratios[name] = {
-            test: geometric_mean(sum(e.usual) / e.seconds for e in kept if e.test == test) for test in tests
-        }
+        held_out[list(cases)] = [_without(runs[line], case, rig) for line, case in cases.items()]
+        found[name] = list(_speeds(kept))
     table = table.assign(before_tokens_per_s=table["predicted_tokens_per_s"], held_out_tokens_per_s=held_out)
-    validation = Validation(layout.title, LlamaRuns(fitted).predict(table), layout.shown_by, figure=layout.figure)
-    return RigFit(fitted, ratios, validation)
+    return Fit(fitted, found, predictor.unit, Validation.of(LlamaRuns(fitted), table))
+
+
+def _speeds(runs: list[Measured]) -> Iterator[str]:
+    for test, name in TESTS.items():
+        if ratios := [sum(each.usual) / each.seconds for each in runs if each.test == test]:
+            yield f"{name} at {geometric_mean(ratios):.0%} of the usual speed"
 
 
 def _described(machines: list[Machine]) -> Rig:

@@ -1,6 +1,7 @@
 """Whole servers and split fleets at a fixed concurrency."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date as Date
 from functools import lru_cache
@@ -10,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from moesim.accuracy.validation.base import Constant, Layout, Row, bits_of
+from moesim.accuracy.validation.base import Constant, Predictor, Row, bits_of
 from moesim.accuracy.validation.short_run import ROUNDS, Steady, opening_ttft, steady
 from moesim.errors import InputError
 from moesim.system.costs import Engine
@@ -83,7 +84,7 @@ class Server(Row):
         return self.average == "median" if self.average else "servers" in self.model_fields_set
 
 
-class Servers(Layout):
+class Servers(Predictor):
     title = "Servers' and fleets' TPOT"
     row = Server
     unit = "server"
@@ -95,14 +96,18 @@ class Servers(Layout):
     def seconds(self, row: Server) -> float:
         return self._steady(row).tpot
 
-    def other(self, row: Server, name: str) -> float:
+    def predictions(self, row: Server, also: Sequence[str]) -> dict[str, float]:
         run = self._steady(row)
-        if name == "tokens_per_gpu_s":
-            return run.tokens_per_s / row.all_gpus
+        predicted = {"predicted_ms": 1e3 * run.tpot, "predicted_tokens_per_gpu_s": run.tokens_per_s / row.all_gpus}
+        return predicted | ({"predicted_ttft_ms": 1e3 * self._ttft(row)} if "ttft_ms" in also else {})
+
+    def _ttft(self, row: Server) -> float:
+        """A mean counts the opening round, whose requests all arrive together."""
+        ttfts = self._steady(row).ttfts
         if row.wants_median:
-            return 1e3 * float(np.median(run.ttfts))
-        later = float(run.ttfts.mean())
-        return 1e3 * (later + (max(opening_ttft(*self.deployment(row)), later) - later) / ROUNDS)
+            return float(np.median(ttfts))
+        later = float(ttfts.mean())
+        return later + (max(opening_ttft(*self.deployment(row)), later) - later) / ROUNDS
 
     def constants(self, row: Server) -> list[Constant]:
         system = self.deployment(row)[0]
@@ -125,7 +130,7 @@ class Servers(Layout):
     def deployment(self, row: Server) -> tuple[System, Workload]:
         """What ran, and its load."""
         hardware = self.once((row.gpu, row.all_gpus), lambda: Hardware.of(row.gpu, row.all_gpus, self.presets))
-        gpu, engine = hardware.gpu[0], self.once(row.engine, lambda: self._engine(row.engine))
+        gpu, engine = hardware.gpu[0], Engine.model_validate(row.engine, context=self.presets)
         engine = engine.model_copy(update=_settings(row, engine, gpu))
         model = _model(row.model, row.folder, row.weights, row.kv_cache or _usual_cache(row, engine, gpu))
         pools = [_pool(row, model, engine, role) for role in (("prefill", "decode") if row.is_split else ("both",))]
@@ -138,9 +143,6 @@ class Servers(Layout):
         load = {"concurrency": row.concurrency, "prompt_tokens": prompt, "output_tokens": output}
         workload = Workload.model_validate(engine.limits_on(gpu) | stated | load)
         return _within_memory(row, system, workload), workload
-
-    def _engine(self, name: str) -> Engine:
-        return Engine.model_validate(name, context=self.presets)
 
 
 def _settings(row: Server, engine: Engine, gpu: Gpu) -> dict[str, Any]:
@@ -199,7 +201,7 @@ def _within_memory(row: Server, system: System, workload: Workload) -> System:
 def _model(name: str, folder: Path, weights: str, kv_cache: str) -> Model:
     """A format of 8 bits or more is that of every layer's matrices. A narrower one is the routed experts' alone."""
     model = Model.model_validate(model_fields(name, folder if (folder / name).exists() else Path()))
-    changes: dict[str, float] = {"integer_weights": "fp4" not in weights.lower()} if weights else {}
+    changes: dict[str, float] = {"integer_weights": "fp4" not in weights} if weights else {}
     changes |= {"kv_bits": bits_of(kv_cache)} if kv_cache else {}
     if weights and abs((bits := bits_of(weights)) - model.bits_of_experts) > 0.1:
         changes["expert_bits"] = bits

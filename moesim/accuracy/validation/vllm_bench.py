@@ -25,6 +25,7 @@ _PRINTED = {
     "Mean TPOT (ms)": "mean_tpot_ms",
     "Acceptance length": "spec_decode_acceptance_length",
 }
+_BY_DRAFT = "spec_decode_per_position_acceptance_rates"
 _NEEDED = ("completed", "duration", "total_input_tokens", "total_output_tokens", "mean_tpot_ms")
 
 
@@ -41,7 +42,7 @@ def read_vllm_bench(path: Path, text: str) -> pd.DataFrame:
             raise InputError(f"{path}, line {line}: this result has no `{missing[0]}` above zero. Remove it.")
         stated = {name: str(result[name]) for name in Server.columns() if result.get(name) is not None}
         named = {"model": result["model_id"]} if "model_id" in result else {}
-        rows[line] = {"engine": "vllm", **named, **_load(figures), **stated}
+        rows[line] = {"engine": "vllm", **named, **_load(figures), **_speculation(figures, result), **stated}
     if not rows:
         raise InputError(f"{path} has no whole result of vllm bench serve. Give the file that --save-result wrote.")
     return pd.DataFrame.from_dict(rows, orient="index")
@@ -52,7 +53,8 @@ def _printed(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     line = 1 + before.count("\n")
     for block in blocks:
         figures = re.findall(r"(?m)^\s*([^:\n]+): +([\d.]+)\s*$", block.split("\n" + "=" * 50)[0])
-        yield line, {_PRINTED[label]: figure for label, figure in figures if label in _PRINTED}
+        result = {_PRINTED[label]: figure for label, figure in figures if label in _PRINTED}
+        yield line, result | {_BY_DRAFT: [figure for label, figure in figures if label.startswith("Position ")]}
         line += block.count("\n")
 
 
@@ -67,8 +69,18 @@ def _load(figures: pd.Series) -> dict[str, Any]:
         "prompt_tokens": round(figures["total_input_tokens"] / requests),
         "output_tokens": round(output),
         "concurrency": max(round(in_flight), 1),
-        "speculation": "drafts" if figures["spec_decode_acceptance_length"] > 0 else "none",
         "average": "median",
         "measured_ttft_ms": figures["median_ttft_ms"],
         "measured_ms": figures["mean_tpot_ms"],
+    }
+
+
+def _speculation(figures: pd.Series, result: dict[str, Any]) -> dict[str, Any]:
+    if not (accepted := figures["spec_decode_acceptance_length"]) > 0:
+        return {"speculation": "none"}
+    rates = result.get(_BY_DRAFT)
+    return {
+        "speculation": "drafts",
+        "accepted": accepted,
+        "drafts": len(rates) if isinstance(rates, list) and rates else "",
     }

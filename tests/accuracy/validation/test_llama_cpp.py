@@ -188,3 +188,25 @@ def test_a_result_of_vllm_bench_is_a_servers_row(saved, text, concurrency):
         5,
     )
     assert row["predicted_ms"] > 0
+
+
+DRAFTED = "Acceptance length:    {}\nPer-position acceptance (%):\n" + "".join(
+    f"  Position {n}:  50.00\n" for n in range(3)
+)
+
+
+@pytest.mark.parametrize("printed", [False, True])
+def test_a_result_of_vllm_bench_is_predicted_with_its_own_drafts(saved, printed):
+    def predicted(accepted):
+        stated = {"spec_decode_acceptance_length": accepted, "spec_decode_per_position_acceptance_rates": [0.5] * 3}
+        text = (
+            PRINTED.replace("Mean TPOT", DRAFTED.format(accepted) + "Mean TPOT")
+            if printed
+            else json.dumps(RESULT | stated)
+        )
+        server = {"model": "gpt-oss-20b", "gpu": "h100-sxm", "gpus": 1}
+        [row] = validate(saved(text, "result.json"), overrides=server).table.to_dict("records")
+        assert row["drafts"] == 3
+        return row["predicted_ms"]
+
+    assert predicted(1.5) == approx(2 * predicted(3.0), rel=0.2)

@@ -64,7 +64,7 @@ def test_a_servers_row_is_what_a_run_of_the_whole_benchmark_gives(attention, pro
     load = {"prompt_tokens": prompt, "output_tokens": 64, "shortest": 0.5, "concurrency": concurrency}
     row = Server(**SERVER, **load, attention_parallel=attention, max_batch_tokens=2048, average="median")
     assert 1e3 * Servers().seconds(row) == approx(run["tpot_mean_ms"], rel=0.08)
-    assert Servers().other(row, "ttft_ms") == approx(run["ttft_p50_ms"], rel=0.2)
+    assert Servers().predictions(row, ["ttft_ms"])["predicted_ttft_ms"] == approx(run["ttft_p50_ms"], rel=0.2)
 
 
 @pytest.mark.parametrize(("prompt", "concurrency"), [(256, 8), (16_000, 32)], ids=["decode-bound", "prefill-bound"])
@@ -83,11 +83,12 @@ def test_a_split_fleets_row_is_what_a_run_of_all_its_layers_and_steps_gives(prom
     run = simulate(comparison.inputs.job(comparison.runs[0].scenario, "lru", 0)).figures
     load = {"prompt_tokens": prompt, "output_tokens": 1024, "shortest": 0.5, "concurrency": concurrency}
     fleet = {"gpus": 4, "attention_parallel": "data", "experts_parallel": "expert", "prefill_gpus": 1}
-    row, servers = Server(**SERVER | fleet, **load, drafts=2, accepted=2.2, average="median"), Servers()
-    assert 1e3 * servers.seconds(row) == approx(run["tpot_mean_ms"], rel=0.08)
-    assert servers.other(row, "ttft_ms") == approx(run["ttft_p50_ms"], rel=0.25)
+    row = Server(**SERVER | fleet, **load, drafts=2, accepted=2.2, average="median")
+    predicted = Servers().predictions(row, Servers.also)
+    assert predicted["predicted_ms"] == approx(run["tpot_mean_ms"], rel=0.08)
+    assert predicted["predicted_ttft_ms"] == approx(run["ttft_p50_ms"], rel=0.25)
     tokens = 6 * concurrency * 0.75 * (prompt + 1024)
-    assert servers.other(row, "tokens_per_gpu_s") == approx(tokens / run["total_s"] / 5, rel=0.15)
+    assert predicted["predicted_tokens_per_gpu_s"] == approx(tokens / run["total_s"] / 5, rel=0.15)
 
 
 def test_a_mean_ttft_counts_the_opening_burst_and_a_median_does_not():
@@ -109,7 +110,7 @@ def test_each_column_of_a_server_changes_the_answer_or_gives_a_reason():
     assert times[14:].isna().all() and all(map(str.__contains__, table["reason"][14:], ("'fp8'", "date")))
 
 
-def test_a_model_is_found_beside_its_table_and_unheeded_columns_are_named(tmp_path):
+def test_a_model_is_found_beside_its_table_and_ignored_columns_are_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(presets("models")["olmoe-1b-7b"]["config"]))
     rows = [
         SERVER | LOAD | {"model": model, "stages": 2, "measured_ttft_ms": 9} for model in ("config.json", "olmoe-1b-7b")
@@ -117,7 +118,7 @@ def test_a_model_is_found_beside_its_table_and_unheeded_columns_are_named(tmp_pa
     pd.DataFrame(rows).to_csv(tmp_path / "rows.csv", index=False)
     validation = validate(tmp_path / "rows.csv")
     assert validation.table["predicted_ttft_ms"].nunique(dropna=False) == 1 and (validation.table["reason"] == "").all()
-    assert validation.unread == ("stages",) and str(tmp_path) not in validation.table.to_csv()
+    assert validation.ignored == ("stages",) and str(tmp_path) not in validation.table.to_csv()
 
 
 OLDER = ("t4", "rtx-3060", "rtx-3090", "a100-sxm")
