@@ -135,7 +135,7 @@ def open_table(path: Path, known: Callable[[str], bool]) -> Table:
     with located(path), open_text(path) as file:
         for line in islice(_lines(file), HEADER_LINES):
             if "\0" in line:  # UTF-16 with no mark at its start decodes as UTF-8
-                raise InputError(NOT_UTF8.format(path))
+                raise InputError(NOT_UTF8)
             head.append(line.rstrip("\n"))
             for mark, cells in _splits(head[-1], len(head)).items():
                 score = (sum(map(known, cells)), not line.lstrip().startswith("#"), len(cells) > 1)

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from moesim.errors import InputError
 
-NOT_UTF8 = "{}: this is not UTF-8 text: it has another encoding, or is not text. Save it as UTF-8."
+NOT_UTF8 = "this is not UTF-8 text: it has another encoding, or is not text. Save it as UTF-8."
 
 
 @contextmanager
@@ -21,7 +21,7 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
         with opener(path, "rt", encoding="utf-8-sig", errors=errors) as file:
             yield file
     except UnicodeDecodeError as error:
-        raise InputError(NOT_UTF8.format(path)) from error
+        raise InputError(f"{path}: {NOT_UTF8}") from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path}: this is not a whole gzip file. If it is unpacked, take .gz off its name.") from error
 
@@ -32,7 +32,7 @@ def read_text(path: Path, most: int) -> str:
     if len(text) > most:
         raise InputError(f"{path} is past the limit of {most:,} bytes. Check that it is the right file, or split it.")
     if "\0" in text:  # UTF-16 with no mark at its start decodes as UTF-8
-        raise InputError(NOT_UTF8.format(path))
+        raise InputError(f"{path}: {NOT_UTF8}")
     return text
 
 

@@ -55,10 +55,9 @@ def command(
     from moesim.errors import InputError
     from moesim.system.model import load_model
     from moesim.trace import load_trace
-    from moesim.trace.importers import Dump, Options, import_dump, load_expert_map, read_dump, read_trace
-    from moesim.trace.importers.faults import doubts
-    from moesim.trace.importers.mending import working
-    from moesim.trace.importers.torch_files import read_torch
+    from moesim.trace.importers import Dump, Options, import_dump, load_expert_map, read_dump
+    from moesim.trace.importers.checks import sanity_warnings
+    from moesim.trace.importers.mending import working_options
 
     reserve(out, force, dump, expert_map)
     if any("=" not in pair for pair in column or []):
@@ -67,7 +66,7 @@ def command(
     options = Options(
         shape,
         {role.strip().lower(): name for role, name in (pair.split("=", 1) for pair in column or [])},
-        load_expert_map(expert_map, read_torch) if expert_map else None,
+        load_expert_map(expert_map) if expert_map else None,
         partial_prompts,
         drop_unfilled,
         keep_repeats,
@@ -78,12 +77,12 @@ def command(
     )
     remake = command_line()
     try:
-        found = read_dump(dump, options, read_torch)
+        found = read_dump(dump, options)
         if isinstance(found, Dump):
             layout, notes = found.layout, import_dump(found, dump, out, options, remake)
     except InputError as error:
         lines = [str(error)]
-        for mended, outline in working(error, options, lambda each: read_trace(dump, each, read_torch)):
+        for mended, outline in working_options(error, dump, options):
             lines += [f"This gives {outline}:", _command(dump, out, mended, model, expert_map, force)]
         raise InputError("\n".join(lines)) from error
     if not isinstance(found, Dump):
@@ -98,8 +97,8 @@ def command(
     del found  # a table's ids are in memory, and are about to be mapped from the trace
     trace = load_trace(out)
     print(f"Wrote {out} from {layout}: {trace.outline}.", *notes, sep="\n  ")
-    for doubt in doubts(trace):
-        print(f"warning: {doubt}", file=sys.stderr)
+    for warning in sanity_warnings(trace):
+        print(f"warning: {warning}", file=sys.stderr)
 
 
 def _axis(name: str) -> str:

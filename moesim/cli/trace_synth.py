@@ -32,30 +32,18 @@ def command(
     or else 32 requests of 64 + 128 tokens. With no --like, the statistics are those of the model's family, or are
     predicted from its shape.
     """
-    import numpy as np
-
     from moesim.errors import InputError, located
     from moesim.study.trust import routing_trust
     from moesim.system.model import load_model
     from moesim.trace import Trace, save_trace
-    from moesim.trace.importers.torch_files import read_torch
     from moesim.trace.synth import load_like, statistics_of, synthesise
 
     if out == save_statistics:
         raise InputError(f"{out} cannot hold both the trace and its statistics. Choose another name for one.")
     for path in filter(None, (out, save_statistics)):
         reserve(path, force, like)
-    real, shape = load_like(like, read_torch) if like else None, load_model(model) if model else None
-    wish: dict[str, Any] = {"requests": REQUESTS, "prompt_tokens": PROMPT_TOKENS, "decode_tokens": DECODE_TOKENS}
-    if isinstance(real, Trace):
-        own = np.arange(requests or real.requests) % real.requests
-        decode = np.diff(real.bounds) - real.prompt_tokens
-        wish = {"requests": len(own), "prompt_tokens": real.prompt_tokens[own], "decode_tokens": decode[own]}
-        wish |= {"layers": real.layers, "experts": real.experts, "top_k": real.top_k}
-    elif isinstance(real, np.ndarray):
-        wish |= {"layers": real.shape[0], "experts": real.shape[1]}
-    elif real:
-        wish |= {"layers": len(real.rates), "experts": real.rates.shape[1], "top_k": real.top_k}
+    real, shape = load_like(like) if like else None, load_model(model) if model else None
+    wish = _taken_from(real, requests)
     if shape:
         wish |= {"layers": shape.layers, "experts": shape.experts, "top_k": shape.top_k} | shape.router
     given = {"layers": layers, "experts": experts, "top_k": top_k}
@@ -77,3 +65,20 @@ def command(
     if save_statistics:
         statistics.save(save_statistics)
     print(f"Wrote {out}: {trace.outline}.", routing_trust(asdict(about)), sep="\n")
+
+
+def _taken_from(real: Any, requests: int | None) -> dict[str, Any]:
+    """The lengths and the shape that `--like` gives."""
+    import numpy as np
+
+    from moesim.trace import Trace
+
+    if isinstance(real, Trace):
+        own = np.arange(requests or real.requests) % real.requests
+        decode = np.diff(real.bounds) - real.prompt_tokens
+        lengths = {"requests": len(own), "prompt_tokens": real.prompt_tokens[own], "decode_tokens": decode[own]}
+        return lengths | {"layers": real.layers, "experts": real.experts, "top_k": real.top_k}
+    lengths = {"requests": REQUESTS, "prompt_tokens": PROMPT_TOKENS, "decode_tokens": DECODE_TOKENS}
+    if isinstance(real, np.ndarray):
+        return lengths | {"layers": real.shape[0], "experts": real.shape[1]}
+    return lengths | ({"layers": len(real.rates), "experts": real.rates.shape[1], "top_k": real.top_k} if real else {})

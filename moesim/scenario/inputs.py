@@ -19,6 +19,7 @@ from moesim.system.model import Model
 from moesim.trace import Trace, load_trace
 from moesim.trace.file import trace_digest
 from moesim.trace.statistics import loads
+from moesim.trace.torch_files import is_torch_file
 
 T = TypeVar("T")
 _SYNTHETIC_IDS = 12_000_000  # by default a synthetic trace has no more than this, and is reused past it
@@ -195,6 +196,8 @@ def _read_routing(path: Path) -> Any:
     """A trace, a load table or saved statistics."""
     from moesim.trace.synth import load_like  # it is slow to load
 
+    if is_torch_file(path):  # simulating never imports torch
+        raise InputError(f"{path}: this needs torch. Convert it with `moesim trace import {path.name} -o loads.json`.")
     return load_like(path)
 
 

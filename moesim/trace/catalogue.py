@@ -1,11 +1,10 @@
 """The public traces of `catalogue.yaml`: fetching one by its pinned address and hash, and making it a Trace."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.resources import files
-from itertools import chain, groupby, repeat
+from itertools import chain, repeat
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,8 @@ from platformdirs import user_cache_path
 from moesim.errors import InputError, suggest
 from moesim.trace.importers import Options, read_trace
 from moesim.trace.importers.dump import Shape
-from moesim.trace.loops import shared
-from moesim.trace.trace import Provenance, Trace
+from moesim.trace.loops import overlap
+from moesim.trace.trace import Trace
 
 HOST = "https://raw.githubusercontent.com"
 _TIMEOUT = 30  # seconds of silence
@@ -45,7 +44,7 @@ class Entry:
     files: Sequence[File]
     preamble: int = 0  # tokens that open every request, and alone show where it starts. They are left out
     turns: int = 1  # a conversation is there once for each, whole so far. Only the last is kept
-    logged: int = 0  # if its files are a cache's log: how many times each access is in it
+    select: str | None = None  # as for `trace import`
 
     @property
     def source(self) -> str:
@@ -71,8 +70,7 @@ def find(name: str) -> Entry:
 def get(entry: Entry, model: Shape, host: str = HOST, on_download: Callable[[str], None] = print) -> Trace:
     """`host` serves each file at `/OWNER/REPOSITORY/COMMIT/PATH`. The catalogue's cuts stand in for the importer's."""
     paths = [_fetch(entry, file, host, on_download) for file in entry.files]
-    options = Options(model, keep_repeats=True)
-    raw = [_cache_log(path, model, entry.logged) if entry.logged else read_trace(path, options) for path in paths]
+    raw = [read_trace(path, Options(model, keep_repeats=True, select=entry.select)) for path in paths]
     spans = [(trace, span) for trace, file in zip(raw, entry.files, strict=True) for span in _spans(trace, entry, file)]
     has_weights = all(trace.weights is not None for trace in raw)
     about = replace(raw[0].provenance, data=f"{entry.name}, from {entry.source}", notes={"import": [entry.about]})
@@ -114,16 +112,6 @@ def _fetch(entry: Entry, file: File, host: str, on_download: Callable[[str], Non
         raise InputError(f"{address} is not the pinned file: its SHA-256 differs. It was not kept.") from error
 
 
-def _cache_log(path: Path, model: Shape, times: int) -> Trace:
-    """Pairs of a layer and an expert, as they ran. A prompt's pass has all its experts, and starts a request."""
-    runs = groupby(json.loads(path.read_bytes())["trace"], key=lambda pair: pair[0])
-    sets = [[expert for _, expert in run] for _, run in runs]
-    passes = [sets[first : first + model.layers] for first in range(0, len(sets), model.layers)]
-    phases = groupby(passes, key=lambda each: all(len(ids) == times * model.top_k for ids in each))
-    requests = [np.array(list(tokens))[..., : model.top_k] for decodes, tokens in phases if decodes]
-    return Trace.from_requests(requests, model.experts, provenance=Provenance(model.name, config=model.config))
-
-
 def _spans(trace: Trace, entry: Entry, file: File) -> list[slice]:
     """The tokens to keep of each of a file's requests."""
     bounds = np.cumsum([0, *file.lengths]) if file.lengths else trace.bounds
@@ -136,5 +124,5 @@ def _spans(trace: Trace, entry: Entry, file: File) -> list[slice]:
 
 def _repeats(ids: np.ndarray, length: int) -> list[int]:
     """Where the first `length` tokens are, and where they come again."""
-    starts = np.flatnonzero(shared(ids[: len(ids) - length + 1], ids[0]) > _SAME_TEXT).tolist()
-    return [start for start in starts if shared(ids[start : start + length], ids[:length]).mean() > _SAME_TEXT]
+    starts = np.flatnonzero(overlap(ids[: len(ids) - length + 1], ids[0]) > _SAME_TEXT).tolist()
+    return [start for start in starts if overlap(ids[start : start + length], ids[:length]).mean() > _SAME_TEXT]

@@ -198,7 +198,7 @@ qwen3-30b-a3b:
   licence: MIT
   requests: 3
   tokens: 95
-  logged: 3
+  select: "trace[*].{layer: @[0], experts: @[1]}"
   files:
     - path: experiments/qwen3_trace.json
       sha256: d831ca7e2489bea5ee5fd4016d76ffdc3d1f565862fc318126921a0c76056da1

@@ -1,7 +1,6 @@
 """Load tables: how many tokens each expert got, with no tokens."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,8 @@ from moesim.errors import InputError
 from moesim.files import write_text
 from moesim.trace.documents import is_json, numbers, read_documents
 from moesim.trace.imatrix import is_imatrix, read_imatrix
+from moesim.trace.torch_files import is_torch_file, read_torch
 from moesim.trace.trace import check_shape
-
-TorchReader = Callable[[Path], Any]  # from `moesim.trace.importers.torch_files`, since only that package imports torch
 
 
 def save_loads(loads: np.ndarray, path: Path) -> None:
@@ -24,11 +22,9 @@ def routed(counts: np.ndarray) -> np.ndarray:
     return counts[counts.any(axis=1)]
 
 
-def first_document(path: Path, read_torch: TorchReader | None) -> Any:
+def first_document(path: Path) -> Any:
     """What a `.pt` file or an imatrix holds, or a JSON file's first value. None for any other file."""
     if is_torch_file(path):
-        if read_torch is None:
-            raise InputError(f"this needs torch. Convert it with `moesim trace import {path.name} -o loads.json`.")
         return read_torch(path)
     with path.open("rb") as file:
         if is_imatrix(file.read(32)):
@@ -40,12 +36,6 @@ def first_document(path: Path, read_torch: TorchReader | None) -> Any:
             return [first, second]
         raise InputError('it holds one table after another. Join them as {"logical_count": [TABLE, TABLE]}.')
     return first
-
-
-def is_torch_file(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(256)
-    return path.suffix.lower() in (".pt", ".pth") or (start.startswith(b"PK") and b"/data.pkl" in start)
 
 
 def is_load_table(document: Any) -> bool:

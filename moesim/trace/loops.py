@@ -15,7 +15,7 @@ _ALIKE, _UNLIKE = 0.84, 0.65
 _STUCK = 0.9  # one word said over and over
 
 
-def shared(these: np.ndarray, those: np.ndarray) -> np.ndarray:
+def overlap(these: np.ndarray, those: np.ndarray) -> np.ndarray:
     """`[...]`: the share of the experts in `these` `[..., layers, k]` that `those` have in the same layer."""
     found = np.zeros(np.broadcast_shapes(these.shape, those.shape), bool)
     for slot in range(those.shape[-1]):
@@ -36,7 +36,7 @@ def before_loop(ids: np.ndarray, token_ids: np.ndarray | None = None) -> int:
     if ids[0].size < _NARROWEST:
         return tokens
     some = ids[-MAX_PERIOD - 4 :, :: max(1, ids[0].size // 32)]  # a few layers of the last tokens rule most periods out
-    likeness = np.mean([shared(some[-back], some[-back - periods]) for back in range(1, 5)], axis=0)
+    likeness = np.mean([overlap(some[-back], some[-back - periods]) for back in range(1, 5)], axis=0)
     likely = np.union1d(np.argsort(-likeness, kind="stable")[:8], np.flatnonzero(likeness > _ALIKE)[:8])
     kept = min((_routing_loop(ids, period) for period in periods[likely[likeness[likely] > _UNLIKE]]), default=tokens)
     cyclic = ids[0].size < _REAL_WIDTH and kept < tokens and np.array_equal(ids[kept:], ids[:-kept])
@@ -81,14 +81,14 @@ def _text_loop(token_ids: np.ndarray, period: int) -> int:
 def _routing_loop(ids: np.ndarray, period: int) -> int:
     """Rounds route alike but not the same, since each has more context than the last."""
     tokens, least = len(ids), max(_SHORTEST, period)
-    if tokens < least + period or shared(ids[-least:], ids[-least - period : -period]).mean() < _UNLIKE:
+    if tokens < least + period or overlap(ids[-least:], ids[-least - period : -period]).mean() < _UNLIKE:
         return tokens
-    likeness = shared(ids[period:], ids[:-period])
+    likeness = overlap(ids[period:], ids[:-period])
     repeated = int(np.cumsum(likeness[::-1] - _UNLIKE).argmax()) + 1
     first, alike = tokens - repeated, likeness[-repeated:].mean()
     if not _is_long(repeated, period) or alike < _ALIKE:
         return tokens
     # Routing that changes slowly, or always favours a few experts, is no more like the last round than the last token.
-    neighbours = shared(ids[first:], ids[first - 1 : -1]).mean()
-    stuck = alike > _STUCK and shared(ids[first:], ids[-1]).mean() > _ALIKE
+    neighbours = overlap(ids[first:], ids[first - 1 : -1]).mean()
+    stuck = alike > _STUCK and overlap(ids[first:], ids[-1]).mean() > _ALIKE
     return first if stuck or alike > neighbours + 0.1 else tokens

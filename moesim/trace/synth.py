@@ -9,7 +9,7 @@ from moesim.errors import InputError, located
 from moesim.trace.families import default_statistics
 from moesim.trace.file import is_trace_file, load_trace
 from moesim.trace.fit import fit
-from moesim.trace.loads import TorchReader, counts_of, first_document, routed
+from moesim.trace.loads import counts_of, first_document, routed
 from moesim.trace.process import Process, Statistics
 from moesim.trace.trace import SPREAD, Provenance, Trace, check_shape
 
@@ -68,10 +68,10 @@ def most_tokens(layers: int, top_k: int) -> int:
     return min(MAX_SYNTHETIC_TOKENS, MAX_SYNTHETIC_IDS // (layers * top_k))
 
 
-def load_like(path: Path, read_torch: TorchReader | None = None) -> Trace | np.ndarray | Statistics:
+def load_like(path: Path) -> Trace | np.ndarray | Statistics:
     """A `like` from a file: a trace, bare arrays, a load table, or saved statistics."""
     with located(path):
-        document = None if is_trace_file(path) else first_document(path, read_torch)
+        document = None if is_trace_file(path) else first_document(path)
         if document is None:
             return load_trace(path)
         if isinstance(document, dict) and "rates" in document:

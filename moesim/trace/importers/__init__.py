@@ -1,35 +1,12 @@
-"""Other tools' dumps: recognise the layout, look for faults, and write a trace."""
+"""Other tools' dumps, made into traces.
 
-from copy import deepcopy
-from pathlib import Path
-from tempfile import TemporaryDirectory
+`detect` gives a file to one reader: `engines/`, `arrays`, `table/` or `nested/`. Each returns a `Dump`, which
+`importing` puts through `checks` and saves. A step that cannot go on raises a `Refusal` with options that may help,
+and `mending` tries those before the user sees them.
+"""
 
-import numpy as np
-
-from moesim.errors import InputError, located
-from moesim.trace.documents import numbers
-from moesim.trace.file import load_trace
+from moesim.trace.importers.detect import load_expert_map, read_dump
 from moesim.trace.importers.dump import Dump, Options
-from moesim.trace.importers.layouts import PLACEMENT, read_dump
-from moesim.trace.importers.writing import import_dump
-from moesim.trace.loads import TorchReader, first_document
-from moesim.trace.trace import Trace
+from moesim.trace.importers.importing import import_dump, read_trace
 
 __all__ = ["Dump", "Options", "import_dump", "load_expert_map", "read_dump", "read_trace"]
-
-
-def read_trace(path: Path, options: Options, read_torch: TorchReader | None = None) -> Trace:
-    """A dump as a trace in memory. `provenance.notes["import"]` says what was dropped or assumed."""
-    dump = read_dump(path, options, read_torch)
-    if not isinstance(dump, Dump):
-        raise InputError(f"{path} is a load table, with no tokens.")
-    with TemporaryDirectory() as folder:
-        import_dump(dump, path, Path(folder, "trace"), options, "")
-        return deepcopy(load_trace(Path(folder, "trace")))  # it is mapped from the file
-
-
-def load_expert_map(path: Path, read_torch: TorchReader | None = None) -> np.ndarray:
-    """`[all layers, slots]`, from a file for SGLang's `--init-expert-location`."""
-    with located(path):
-        document = first_document(path, read_torch)
-        return numbers(document.get(PLACEMENT) if isinstance(document, dict) else None, PLACEMENT, (2,))

@@ -73,6 +73,14 @@ class Dump:
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Loads:
+    """A dump that counts each expert's tokens, and has no tokens of its own."""
+
+    counts: np.ndarray  # [all layers, experts]
+    layer_numbers: Sequence[int] | None = None
+
+
 def logical(ids: np.ndarray, expert_map: np.ndarray) -> np.ndarray:
     """Turn physical slots `[tokens, all layers, k]` into experts. Zeros in a dense layer stay zeros."""
     layers, slots = expert_map.shape

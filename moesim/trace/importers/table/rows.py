@@ -1,74 +1,20 @@
-"""Home-made CSV or JSONL, with a row for each token, each (token, layer) or each (token, layer, slot), in any order."""
+"""Rows that hold a token, a (token, layer) or a (token, layer, slot), in any order."""
 
-import re
-import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from moesim.errors import InputError
-from moesim.tables import THOUSANDS, Column, key, refuse, to_numbers
+from moesim.tables import key, refuse
 from moesim.trace.arrays import PART_IDS, Part
-from moesim.trace.importers.columns import Columns, lists, role_of
-from moesim.trace.importers.dump import Dump, Mend, Refusal
-from moesim.trace.importers.grid import Grid
-from moesim.trace.trace import MAX_EXPERTS, MAX_LAYERS, MAX_TOP_K, check_shape
-
-_PHASES = dict.fromkeys(["0", "false", "prefill", "prompt", "extend", "p"], 0) | dict.fromkeys(
-    ["1", "true", "decode", "generate", "generation", "gen", "output", "d"], 1
-)
-
-
-def read_rows(columns: Columns) -> Dump:
-    with TemporaryFile() as spool:
-        reader = _Reader(columns, Grid(spool))
-        for rows in columns.table.chunks(columns.wanted):
-            reader.add(rows)
-        reader.finish()
-    heading = "\n".join(columns.table.preamble)
-    model, experts = (re.search(pattern, heading) for pattern in (r"\bmodel=([^\s,;]+)", r"\bn_expert=(\d{1,9})\b"))
-    sizes = {int(layer): int(size) for layer, size in re.findall(r"\blayer=(\d{1,4}) expert_bytes=(\d{1,15})", heading)}
-    model_name, count = model[1] if model else "", int(experts[1]) if experts else None
-    return Dump("a table", reader.parts, reader.grid.layers, model_name, count, sizes, [columns.note, *reader.notes])
-
-
-def read_counts(columns: Columns, experts: int) -> tuple[np.ndarray, list[int]]:
-    """Loads `[layers, at least experts]`, summed over any other column, and the layers' numbers."""
-    names = columns.names
-    if "experts" not in names:
-        cause = f"'{names['count']}' makes this a load table, with no expert column. Add --column count="
-        raise Refusal(cause, {"columns": {**columns.given, "count": ""}})
-    wanted = columns.wanted | {names["experts"]: Column(int), names["count"]: Column(str)}
-    totals = np.zeros((MAX_LAYERS, MAX_EXPERTS))  # only the pages that are written take memory
-    layers = set[int]()
-    for rows in columns.table.chunks(wanted):
-        ids, text = rows[names["experts"]], rows[names["count"]]
-        small = text.str.fullmatch(r"\d{1,3}")  # beside which 1.403 may be a count with a thousands separator
-        counts = to_numbers(text, whole=small.any() and (small | text.str.fullmatch(THOUSANDS)).all())
-        refuse((ids < 0) | (ids >= MAX_EXPERTS), ids, f"is outside 0 to {MAX_EXPERTS - 1}")
-        refuse(counts < 0, counts, "is negative")
-        layer = _numbers(columns, rows, "layer", _layer_number)
-        layers, experts = layers | set(layer.tolist()), max(experts, int(ids.max()) + 1)
-        check_shape(1, len(layers), 1, experts)
-        np.add.at(totals, (layer, ids.to_numpy()), counts.to_numpy())
-    return totals[sorted(layers), :experts], sorted(layers)
-
-
-def _numbers(
-    columns: Columns, rows: pd.DataFrame, role: str, convert: Callable[[Any], int | None], absent: int = 0
-) -> np.ndarray:
-    """A role's column as numbers, converting each distinct cell once."""
-    if role not in columns.names:
-        return np.full(len(rows), absent)
-    cells = rows[columns.names[role]]
-    codes, distinct = pd.factorize(cells.astype(str) if cells.dtype == object else cells)
-    numbers = np.array([-1 if (n := convert(cell)) is None else n for cell in distinct.tolist()], np.int64)[codes]
-    refuse(numbers < 0, cells, f"is not a {role}. Mend it, or name the right column with --column {role}=NAME")
-    return numbers
+from moesim.trace.importers.dump import Mend, Refusal
+from moesim.trace.importers.roles import as_text, is_decode, layer_number, role_of
+from moesim.trace.importers.table.columns import Columns, lists
+from moesim.trace.importers.table.grid import Grid
+from moesim.trace.trace import MAX_LAYERS, MAX_TOP_K
 
 
 class _Numbering(dict[Any, int]):
@@ -79,7 +25,7 @@ class _Numbering(dict[Any, int]):
         return np.array([self.setdefault(each, len(self)) for each in distinct.tolist()], np.int64)[codes]
 
 
-class _Reader:
+class Rows:
     """Works out each row's token, layer and slot, and puts its ids in a grid."""
 
     def __init__(self, columns: Columns, grid: Grid) -> None:
@@ -96,12 +42,11 @@ class _Reader:
 
     def add(self, rows: pd.DataFrame) -> None:
         if self.first is None:
-            self._doubt_token_column(rows)
-        names, ids, read = self.columns.names, self.columns.ids(rows), partial(_numbers, self.columns, rows)
-        request = read("request", lambda cell: self.requests.setdefault(_text(cell), len(self.requests)))
-        layer, token = read("layer", _layer_number), read("token", _token_number)
-        decode = read("phase", lambda cell: _PHASES.get(_text(cell).lower()), absent=1)
-        decode ^= key(names.get("phase", "")) in ("isprefill", "isprompt")
+            self._drop_column_of_text(rows)
+        names, ids, read = self.columns.names, self.columns.ids(rows), partial(self.columns.numbers, rows)
+        request = read("request", lambda cell: self.requests.setdefault(as_text(cell), len(self.requests)))
+        layer, token = read("layer", layer_number), read("token", _whole_number)
+        decode = read("phase", partial(is_decode, names.get("phase", "")), absent=1)
         slot = np.zeros(len(rows), np.int64)
         one_id = not self.columns.numbered and None in ids and ids[None].shape[1] == 1
         if one_id and "[" not in str(rows[names["experts"]].iloc[0]):
@@ -109,7 +54,9 @@ class _Reader:
         again = self._restarts((request * MAX_LAYERS + layer) * MAX_TOP_K + slot, decode << 32 | token, rows.index)
         if "token" not in names:  # the rows' order numbers the tokens
             token, again = again, np.zeros_like(again)
-        place = self.tokens.of(self.phases.of((request << 32 | again) << 1 | decode) << 32 | token)
+        # Keys are packed into one integer each, which pandas numbers quickly.
+        phase = self.phases.of((request << 32 | again) << 1 | decode)
+        place = self.tokens.of(phase << 32 | token)
         try:
             weights = self._weights(rows, ids)
         except InputError as error:
@@ -119,9 +66,9 @@ class _Reader:
             try:
                 self.grid.put(place, layers, slot, block, weights.get(own_layer), rows.index)
             except InputError as error:
-                raise Refusal(str(error), *self._partings()) from error
+                raise Refusal(str(error), *self._other_columns()) from error
 
-    def _partings(self) -> list[Mend]:
+    def _other_columns(self) -> list[Mend]:
         """An unread column may tell requests apart, or count the passes within which the tokens are numbered."""
         unread = [name for name in self.columns.table.names if name and name not in self.columns.wanted][:6]
         choices = [{"request": name} for name in unread if role_of(name) in ("", "request")]
@@ -162,11 +109,11 @@ class _Reader:
                 ids, weights = self.grid.take(run[first : first + step])
                 yield Part(ids, first == 0, min(max(prompt_tokens - first, 0), len(ids)), weights=weights)
 
-    def _doubt_token_column(self, rows: pd.DataFrame) -> None:
+    def _drop_column_of_text(self, rows: pd.DataFrame) -> None:
         """A column called `token` may hold the token itself, which says nothing of the order."""
         name = self.columns.names.get("token", "")
         if key(name) in ("token", "tok", "tokenid"):
-            numbers = [_token_number(cell) for cell in rows[name].astype(str).unique()]
+            numbers = [_whole_number(cell) for cell in rows[name].astype(str).unique()]
             known = np.array([number for number in numbers if number is not None])
             if 2 * len(known) <= len(numbers) or ((np.diff(known) < 0).any() and np.ptp(known) > 8 * len(known)):
                 del self.columns.names["token"]
@@ -175,7 +122,7 @@ class _Reader:
         """For rows of one id: the slot column, or else each row's place in its run of one token and layer."""
         names = self.columns.names
         if "slot" in names:
-            slots = _numbers(self.columns, rows, "slot", _token_number)
+            slots = self.columns.numbers(rows, "slot", _whole_number)
         elif names.keys().isdisjoint({"token", "layer"}):
             slots = np.zeros(len(rows), np.int64)
         else:
@@ -212,7 +159,8 @@ class _Reader:
             return {}
         cells = rows[self.columns.names["weights"]]
         one_each = all(block.shape[1] == 1 for block in ids.values()) and None in ids
-        weights = lists(cells.astype(str).str.replace(",", ".").fillna("") if one_each else cells, float)
+        as_typed = one_each and cells.dtype.kind not in "iuf"  # a lone weight's comma is its decimal mark
+        weights = lists(cells.astype(str).str.replace(",", ".").fillna("") if as_typed else cells, float)
         cause = "lacks a weight for some id. To ignore the weights, add --column weights="
         for layer, block in ids.items():
             fits = layer in weights and weights[layer].shape == block.shape
@@ -220,16 +168,6 @@ class _Reader:
         return weights
 
 
-def _text(cell: Any) -> str:
-    # A column with an empty row in it comes as floats.
-    return unicodedata.normalize("NFKC", str(cell)).strip().removesuffix(".0")
-
-
-def _token_number(cell: Any) -> int | None:
-    text = _text(cell)
+def _whole_number(cell: Any) -> int | None:
+    text = as_text(cell)
     return int(text) if text.isdecimal() and len(text) < 10 else None
-
-
-def _layer_number(cell: Any) -> int | None:
-    match = re.fullmatch(r"[^\d-]*(\d{1,4})\D*", _text(cell))  # also a module's name, such as model.layers.3.mlp
-    return int(match[1]) if match and int(match[1]) < MAX_LAYERS else None

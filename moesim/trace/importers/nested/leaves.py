@@ -6,25 +6,28 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from moesim.tables import key
-from moesim.trace.importers.columns import ROLES, role_of
-from moesim.trace.importers.values import check_size
+from moesim.trace.importers.nested.values import check_size
+from moesim.trace.importers.roles import by_role, is_decode, role_of
 
-EACH = "[*]"  # in a route, the items of a list
+EACH = "[*]"  # in a path, the items of a list
 NUMBER, PHASE = "<n>", "<phase>"  # and what differs among an object's keys
 _PHASE_WORD = re.compile(r"(?i)(?<![a-z])(?:(prefill|prompt)|decode|generation|generated|gen|output)(?![a-z])")
 _WEIGHTS = re.compile(r"(?i)weight|prob|score|gate|^w$")
 
-Route = tuple[str, ...]  # the fields and levels from the top to a list of ids
+KeyPath = tuple[str, ...]  # the fields and levels from the top to a list of ids
 
 
 class Label(NamedTuple):
+    """A field such as `"layer": 3`, which holds for all that lies beside and under it."""
+
     role: str  # request, token, phase or layer
     level: int  # how many levels lie above the object that gave it
-    value: Any
+    value: Any  # of a phase, 0 for a prompt and 1 for decode
 
 
-class Cell(NamedTuple):
+class Leaf(NamedTuple):
+    """The experts of one token in one layer, or one of those experts."""
+
     place: tuple[int, ...]  # along each level
     labels: tuple[Label, ...]
     ids: Any  # a list, or one id
@@ -35,43 +38,41 @@ def is_level(step: str) -> bool:
     return step == EACH or NUMBER in step
 
 
-def name_of(route: Route) -> str:
+def name_of(path: KeyPath) -> str:
     """That of the innermost field."""
-    return next((step for step in reversed(route) if step not in (EACH, NUMBER, PHASE) and step[:1] != "["), "")
+    return next((step for step in reversed(path) if step not in (EACH, NUMBER, PHASE) and step[:1] != "["), "")
 
 
-def phase_of(route: Route, cells: list[Cell]) -> int | None:
-    """0 if a route's fields say that it has only prompts, and 1 if only decode tokens."""
-    if PHASE in "".join(route):
-        said = {label.value for cell in cells for label in cell.labels if label.role == "phase"}
+def phase_of(path: KeyPath, leaves: list[Leaf]) -> int | None:
+    """0 if a path's fields say that it has only prompts, and 1 if only decode tokens."""
+    if PHASE in "".join(path):
+        said = {label.value for leaf in leaves for label in leaf.labels if label.role == "phase"}
     else:
-        said = {int(not word[1]) for word in map(_PHASE_WORD.search, route) if word}
+        said = {int(not word[1]) for word in map(_PHASE_WORD.search, path) if word}
     return said.pop() if len(said) == 1 else None
 
 
-def find_cells(value: Any, columns: Mapping[str, str]) -> dict[Route, list[Cell]]:
-    found = defaultdict[Route, list[Cell]](list)
-    names = {role: [key(columns[role])] if role in columns else list(map(key, ROLES[role].split())) for role in ROLES}
+def find_leaves(value: Any, columns: Mapping[str, str]) -> dict[KeyPath, list[Leaf]]:
+    found = defaultdict[KeyPath, list[Leaf]](list)
 
     @cache
     def roles(fields: tuple[str, ...]) -> dict[str, str]:
-        by_key = {key(field): field for field in fields}
-        have = {role: next((by_key[name] for name in names[role] if name and name in by_key), "") for role in names}
-        if not have["weights"] and "weights" not in columns:
-            have["weights"] = next(filter(_WEIGHTS.search, fields), "")
-        return {role: field for role, field in have.items() if field}
+        have = by_role(fields, columns)
+        if "weights" not in have and "weights" not in columns and (name := next(filter(_WEIGHTS.search, fields), "")):
+            have["weights"] = name
+        return have
 
-    def walk(node: Any, route: Route, place: tuple[int, ...], labels: tuple[Label, ...], weights: Any) -> None:
+    def walk(node: Any, path: KeyPath, place: tuple[int, ...], labels: tuple[Label, ...], weights: Any) -> None:
         if chosen := _chosen(node):
-            found[route].append(Cell(place, labels, chosen[0], chosen[1] or weights))
-            check_size(lists=len(found[route]))
+            found[path].append(Leaf(place, labels, chosen[0], chosen[1] or weights))
+            check_size(lists=len(found[path]))
         elif isinstance(node, list):
             is_tuple = any(isinstance(item, int | float | str) for item in node[:4])
             for index, item in enumerate(node[:8] if is_tuple else node):
                 if is_tuple:
-                    walk(item, (*route, f"[{index}]"), place, labels, None)
+                    walk(item, (*path, f"[{index}]"), place, labels, None)
                 else:
-                    walk(item, (*route, EACH), (*place, index), labels, _item(weights, index))
+                    walk(item, (*path, EACH), (*place, index), labels, _item(weights, index))
         elif isinstance(node, dict):
             inner = [name for name, item in node.items() if isinstance(item, list | dict)]
             own = roles(tuple(name for name, item in node.items() if isinstance(item, int | str)))
@@ -82,21 +83,18 @@ def find_cells(value: Any, columns: Mapping[str, str]) -> dict[Route, list[Cell]
             )
             beside = node.get(roles(tuple(node)).get("weights"))
             if "experts" in own and type(node[own["experts"]]) is int and "count" not in own and place:
-                found[*route, own["experts"]].append(Cell(place, labels, node[own["experts"]], beside))
+                found[*path, own["experts"]].append(Leaf(place, labels, node[own["experts"]], beside))
             for name, step, number in _steps(tuple(inner)):
                 phase = (Label("phase", len(place), number),) if PHASE in step else ()
                 deeper = (*place, number) if NUMBER in step else place
-                walk(node[name], (*route, step), deeper, labels + phase, _item(weights, name) or beside)
+                walk(node[name], (*path, step), deeper, labels + phase, _item(weights, name) or beside)
 
     walk(value, (), (), (), None)
     return found
 
 
 def _label(role: str, level: int, name: str, value: Any) -> Label:
-    if role == "phase":  # as 1 for decode
-        prompt = str(value).lower() in ("0", "false", "prefill", "prompt", "extend", "p")
-        value = int(prompt == (key(name) in ("isprefill", "isprompt")))
-    return Label(role, level, value)
+    return Label(role, level, int(is_decode(name, value) is not False) if role == "phase" else value)
 
 
 def _chosen(node: Any) -> tuple[list[int], list[float] | None] | None:
@@ -127,7 +125,7 @@ def _item(weights: Any, index: int | str) -> Any:
 
 @cache
 def _steps(names: tuple[str, ...]) -> list[tuple[str, str, int]]:
-    """Each key, its step in a route, and its number. Keys that differ only by a number or a phase share a step."""
+    """Each key, its step in a path, and its number. Keys that differ only by a number or a phase share a step."""
     steps = []
     for name in names:
         if number := re.search(r"[0-9]{1,9}", name):

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from moesim.trace.arrays import Part
-from moesim.trace.importers.order import leads
-from moesim.trace.loops import shared
+from moesim.trace.importers.evidence import leads
+from moesim.trace.loops import overlap
 from moesim.trace.trace import NO_EXPERT, check_shape
 
 
@@ -58,5 +58,5 @@ def _is_batched(passes: Sequence[Part]) -> bool:
     """Whether a row routes more like the same row of the next pass than like the next row of its own."""
     pairs = [(a.ids[:16], b.ids[:16]) for a, b in pairwise(passes) if len(a.ids) == len(b.ids) > 1][:256]
     return bool(pairs) and leads(
-        np.concatenate([shared(a, b) for a, b in pairs]), np.concatenate([shared(a[1:], a[:-1]) for a, _ in pairs])
+        np.concatenate([overlap(a, b) for a, b in pairs]), np.concatenate([overlap(a[1:], a[:-1]) for a, _ in pairs])
     )

@@ -18,7 +18,7 @@ from moesim.errors import InputError, located
 from moesim.trace.arrays import Part, read_npy
 from moesim.trace.documents import numbers, read_documents
 from moesim.trace.importers.dump import Dump, Options, Refusal
-from moesim.trace.importers.streams import FIELD, has, inside, unwrapped, whole_responses
+from moesim.trace.importers.engines.streams import FIELD, has, inside, unwrapped, whole_responses
 
 _ONE_CHOICE = (
     "Where a response has several choices, SGLang gave the routing of one, which is taken to cover the whole prompt. "

@@ -1,8 +1,10 @@
 """Writing a dump as a trace, less its dense layers, warm-up and loops."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,22 @@ import numpy as np
 from moesim.errors import InputError, located
 from moesim.trace.arrays import Part
 from moesim.trace.file import load_trace, save_trace
-from moesim.trace.importers import faults
-from moesim.trace.importers.dump import Dump, Options, Refusal, logical
+from moesim.trace.importers import checks
+from moesim.trace.importers.detect import read_dump
+from moesim.trace.importers.dump import Dump, Options, Refusal, Shape, logical
 from moesim.trace.loops import without_loops
-from moesim.trace.trace import NO_EXPERT, Provenance
+from moesim.trace.trace import NO_EXPERT, Provenance, Trace
 from moesim.trace.writer import TraceWriter
+
+
+def read_trace(path: Path, options: Options) -> Trace:
+    """A dump as a trace in memory. `provenance.notes["import"]` says what was dropped or assumed."""
+    dump = read_dump(path, options)
+    if not isinstance(dump, Dump):
+        raise InputError(f"{path} is a load table, with no tokens.")
+    with TemporaryDirectory() as folder:
+        import_dump(dump, path, Path(folder, "trace"), options, "")
+        return deepcopy(load_trace(Path(folder, "trace")))  # it is mapped from the file
 
 
 def import_dump(dump: Dump, source: Path, output: Path, options: Options, command: str) -> list[str]:
@@ -28,23 +41,13 @@ def import_dump(dump: Dump, source: Path, output: Path, options: Options, comman
                 yield part if expert_map is None else replace(part, ids=logical(part.ids, expert_map))
 
     with located(source), TraceWriter(output, experts) as writer:
-        survey = faults.Survey.of(parts())
-        notes = dump.notes.copy()  # reading may add to them
-        layers = faults.routed_layers(survey.blank, dump.layer_numbers, model)
+        survey = checks.Survey.of(parts())
+        layers = checks.routed_layers(survey.blank, dump.layer_numbers, model)
         slots = np.flatnonzero(survey.largest[layers].max(axis=0) != NO_EXPERT)
-        faults.check_experts(survey, experts, bool(options.experts and not model))
-        if model and (len(slots) > model.top_k or dump.experts not in (None, model.experts)):
-            raise InputError(
-                f"it takes {len(slots)} of {dump.experts or survey.largest.max() + 1} experts, but {model.name} takes "
-                f"{model.top_k} of {model.experts}. Check --model, and record with shared experts not fused."
-            )
-        if dense := len(survey.largest) - len(layers):
-            notes.append(f"Dropped {dense} dense layer{'s' * (dense > 1)}, which routed nothing.")
-        if model and len(slots) < model.top_k:
-            notes.append(f"It was run with top-{len(slots)}, where {model.name} has top-{model.top_k}.")
-        if not experts:
-            notes.append(f"The model has at least {survey.largest.max() + 1} experts. Give the number with --experts.")
-        notes += _write(writer, parts(), layers, slots, [] if options.keep_repeats else survey.repeats, options)
+        checks.check_experts(survey, len(slots), dump, options)
+        notes = dump.notes + _shape_notes(survey, len(layers), len(slots), experts, model)
+        routed = (_only(part, layers, slots) for part in parts())
+        notes += _write(writer, routed, [] if options.keep_repeats else survey.repeats, options.drop_unfilled)
         name, config = model.name if model else dump.model, _config(dump, options, layers, len(slots))
         data = f"{source.name} ({dump.layout})"
         writer.save(Provenance(name, data=data, command=command, config=config, notes={"import": notes}))
@@ -56,27 +59,33 @@ def import_dump(dump: Dump, source: Path, output: Path, options: Options, comman
     return notes
 
 
+def _shape_notes(survey: checks.Survey, layers: int, top_k: int, experts: int | None, model: Shape | None) -> list[str]:
+    notes = []
+    if dense := len(survey.largest) - layers:
+        notes.append(f"Dropped {dense} dense layer{'s' * (dense > 1)}, which routed nothing.")
+    if model and top_k < model.top_k:
+        notes.append(f"It was run with top-{top_k}, where {model.name} has top-{model.top_k}.")
+    if not experts:
+        notes.append(f"The model has at least {survey.largest.max() + 1} experts. Give the number with --experts.")
+    return notes
+
+
 def _write(
-    writer: TraceWriter,
-    parts: Iterator[Part],
-    layers: np.ndarray,
-    slots: np.ndarray,
-    repeats: list[tuple[int, int]],
-    options: Options,
+    writer: TraceWriter, parts: Iterator[Part], repeats: list[tuple[int, int]], drop_unfilled: bool
 ) -> list[str]:
+    """Write all but the spans of tokens in `repeats`. Return notes on what was dropped."""
     edges = np.ravel(repeats)
     seen = written = warm_up = empty = last_empty = start = 0
     request, opens = -1, True
     for part in parts:
         request, start, opens = request + part.opens, 0 if part.opens else start, opens or part.opens
-        keep = np.searchsorted(edges, seen + np.arange(len(part.ids)), side="right") % 2 == 0
-        ids, weights = (None if a is None else _select(a, layers, slots) for a in (part.ids, part.weights))
-        assert ids is not None
+        ids = part.ids
+        keep = np.searchsorted(edges, seen + np.arange(len(ids)), side="right") % 2 == 0
         with located(f"request {request}"):
-            runs = list(faults.filled_runs(replace(part, ids=ids), start, keep, options.drop_unfilled))
+            runs = list(checks.filled_runs(part, start, keep, drop_unfilled))
         for run in runs:
             prompt_tokens = max(min(part.prompt_tokens, run.stop) - run.start, 0)
-            extras = (None if array is None else array[run] for array in (part.token_ids, weights))
+            extras = (None if array is None else array[run] for array in (part.token_ids, part.weights))
             writer.add(Part(ids[run], opens, prompt_tokens, *extras))
             written, empty, opens = written + len(ids[run]), empty + int((ids[run] == NO_EXPERT).sum()), False
             last_empty = int((ids[run][-1] == NO_EXPERT).sum())
@@ -95,9 +104,12 @@ def _write(
     return [note.format(count) for note, count in counted.items() if count]
 
 
-def _select(array: np.ndarray, layers: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    array = array if len(layers) == array.shape[1] else array.take(layers, axis=1)
-    return (array if len(slots) == array.shape[2] else array.take(slots, axis=2)).astype(np.int16)
+def _only(part: Part, layers: np.ndarray, slots: np.ndarray) -> Part:
+    def taken(array: np.ndarray) -> np.ndarray:
+        array = array if len(layers) == array.shape[1] else array.take(layers, axis=1)
+        return (array if len(slots) == array.shape[2] else array.take(slots, axis=2)).astype(np.int16)
+
+    return replace(part, ids=taken(part.ids), weights=None if part.weights is None else taken(part.weights))
 
 
 def _config(dump: Dump, options: Options, layers: np.ndarray, top_k: int) -> dict[str, Any]:

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from dumping import IDS, followed, holds, npy, routing
 
 REAL = routing(24, 12)  # more than ten layers, so that "10" sorts before "2"
 T, L, K = REAL.shape
 BY_LAYER = REAL.transpose(1, 0, 2)
 CELLS = [(t, la, REAL[t, la].tolist()) for t in range(T) for la in range(L)]
-WEIGHTS = [0.4, 0.3, 0.2, 0.1]
+WEIGHTS = [0.4, 0.28, 0.2, 0.12]
 
 
 def lines(values):
@@ -73,6 +74,7 @@ DIRECT = {
     "beside predictions": {"predicted_experts": keyed(BY_LAYER[::-1]), "selected_experts": keyed(BY_LAYER)},
     "logged three times": {"log": [{"layer": la, "experts": e} for _, la, e in CELLS for _ in range(3)]},
     "objects of an id and a weight": [[[{"id": x, "p": 0.1} for x in e] for e in token] for token in REAL.tolist()],
+    "names with two numbers": {"log": [{"layer": f"stage0.layers.{la}.mlp", "experts": e} for _, la, e in CELLS]},
     "ids as text": {"log": [{"layer": la, "experts": list(map(str, e))} for _, la, e in CELLS]},
     "keys of two counters": {f"token{t}.layer{la}": e for t, la, e in CELLS},
     "a list a column": dict(zip(("token", "layer", "experts"), zip(*CELLS, strict=True), strict=True)),
@@ -161,11 +163,18 @@ def test_requests_phases_weights_and_the_count_of_experts_are_kept(run):
 
     chats = [{"decode": phase(ids[3:]), "prefill": phase(ids[:3])} for ids in (REAL[:10], REAL[10:])]
     holds(outcome := run({"config": {"num_experts": 64}, "chats": chats}), (0, 10, T), [3, 3], REAL)
-    assert (outcome.trace.experts, outcome.trace.weights[5, 7].tolist()) == (64, [102, 77, 51, 26])
+    assert (outcome.trace.experts, outcome.trace.weights[5, 7].tolist()) == (64, [102, 71, 51, 31])
 
 
 def test_named_requests_are_offered_together(run, cli):
     holds(followed(run({"code": keyed(BY_LAYER[:, :14]), "maths": keyed(BY_LAYER[:, 14:])}), cli), (0, 14, T), ids=REAL)
+
+
+@pytest.mark.parametrize("word", ["Prefill", "context", "pp"])
+def test_a_phase_has_the_same_words_in_a_table_and_in_nested_records(run, word):
+    records = [{"pos": t, "phase": word if t < 5 else "decode", "layer": la, "ids": e} for t, la, e in CELLS]
+    for dump in (lines(records), {"records": records}):
+        holds(run(dump), (0, T), [5], REAL)
 
 
 def test_steps_that_start_again_begin_a_request(run):
@@ -219,6 +228,8 @@ def test_top_1_without_lists(run):
 
 def test_other_containers(run):
     holds(run(gzip.compress(json.dumps(keyed(BY_LAYER)).encode()), name="dump.json.gz"), (0, T), ids=REAL)
+    holds(run(safetensors.numpy.save({"experts": REAL.copy()}), name="dump.safetensors"), (0, T), ids=REAL)
+    assert "already a trace" in run(Path("out").read_bytes()).err
     torch = pytest.importorskip("torch")
     torch.save({la: torch.tensor(BY_LAYER[la]) for la in range(L)}, file := io.BytesIO())
     holds(run(file.getvalue(), name="dump.bin"), (0, T), ids=REAL)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from moesim.errors import InputError
+from moesim.trace.importers.roles import as_shares
 from moesim.trace.trace import NO_EXPERT, check_shape, id_dtype
 
 _UNSET = -2
@@ -70,8 +71,7 @@ class Grid:
                 self._spool.seek(offset)
                 (tokens, first_slots), block = np.load(self._spool), np.load(self._spool)
                 weights[tokens[:, None], first_slots[:, None] + np.arange(block.shape[1])] = block
-            weights *= 255 / weights.sum(axis=1, keepdims=True).clip(min=1e-30)
-            self._shares[:, place] = weights.round(out=weights)
+            self._shares[:, place] = as_shares(weights)
 
     def take(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Ids `[tokens, layers, k]`, and their shares if there are weights."""

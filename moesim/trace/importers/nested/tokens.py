@@ -1,9 +1,9 @@
-"""Putting the cells of a nested dump together as tokens, and the tokens as requests."""
+"""Putting the leaves of a nested dump together as tokens, and the tokens as requests."""
 
 import math
-import re
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from moesim.errors import InputError
 from moesim.trace.arrays import Part
-from moesim.trace.importers.cells import Cell
-from moesim.trace.importers.passes import requests_of
+from moesim.trace.importers.forward_passes import requests_of
+from moesim.trace.importers.nested.leaves import Leaf
+from moesim.trace.importers.roles import as_shares, layer_number
 from moesim.trace.trace import MAX_EXPERTS, MAX_LAYERS, NO_EXPERT, check_shape
 
 
@@ -25,9 +26,9 @@ class _Token:
     weights: dict[int, Any] = field(default_factory=dict)
 
 
-def requests_in(cells: list[Cell], roles: list[str], notes: list[str]) -> tuple[list[Part], list[int]]:
+def requests_in(leaves: list[Leaf], roles: list[str], notes: list[str]) -> tuple[list[Part], list[int]]:
     """The requests, and the numbers of the layers."""
-    requests = _tokens(cells, roles)
+    requests = _tokens(leaves, roles)
     layers = list(dict.fromkeys(layer for tokens in requests for token in tokens for layer in token.ids))
     # A log that only names layers gives them as they ran, whatever numbers it has for them.
     logged = "layer" not in roles and "token" not in roles and requests[0][0].number is None
@@ -37,7 +38,7 @@ def requests_in(cells: list[Cell], roles: list[str], notes: list[str]) -> tuple[
     requests = _without_unions(requests, notes)
     top_k = max(len(ids) for tokens in requests for token in tokens for ids in token.ids.values())
     check_shape(tokens := sum(map(len, requests)), len(layers), top_k, 1)
-    if tokens * len(layers) > 16 * len(cells) + 2**16:
+    if tokens * len(layers) > 16 * len(leaves) + 2**16:
         raise InputError("most tokens lack most layers. Check which level is which, and give them with --axes.")
     if any(token.decode is not None for token in requests[0]):
         parts = [_part(tokens, order, top_k) for tokens in requests]
@@ -48,53 +49,64 @@ def requests_in(cells: list[Cell], roles: list[str], notes: list[str]) -> tuple[
     return parts, sorted(layers)
 
 
-def _tokens(cells: list[Cell], roles: list[str]) -> list[list[_Token]]:
-    """Each request's tokens as they first appear. Where a token's layer comes again, it is another token's."""
+def _tokens(leaves: list[Leaf], roles: list[str]) -> list[list[_Token]]:
+    """Each request's tokens as they first appear.
+
+    A *record* is one layer of a token, or of a pass. Where a record that has ended comes again, it is another token's.
+    """
     requests: dict[Any, dict[Any, _Token]] = {}
-    seen = Counter[Any]()  # how often each stream, which is a layer of a token or of a pass, has begun
-    first: tuple[Any, Any] = (None, None)  # the token and the id that began the latest
-    last: tuple[Any, Any] = (None, None)  # the stream and the token of the cell before
-    in_passes = "token" in roles and roles.count("token") + sum(e.role == "token" for e in cells[0].labels) > 1
-    in_passes |= "token" in roles and "layer" not in roles[roles.index("token") :] and not _labels_last(cells[0], roles)
-    for cell in cells:
-        said: dict[str, list[Any]] = {"request": [], "token": [], "layer": [], "phase": []}
-        for label in cell.labels:
-            said[label.role].append(label.value)
-        for role, index in zip(roles, cell.place, strict=True):
-            said.get(role, []).append(index)
-        layer = _layer_number(said["layer"][0] if said["layer"] else 0)
-        decode = said["phase"][-1] if said["phase"] else None
-        request, name = tuple(said["request"]), (decode, *said["token"])
-        one_id = not isinstance(cell.ids, list)
-        stream = (request, name[:-1] if in_passes else name, layer)
-        next_slot = one_id and name == last[1] and (cell.ids != first[1] or bool(said["token"]))
-        if not (stream == last[0] and (next_slot or (in_passes and name[-1] != first[0]))):
-            seen[stream] += 1
-            first = (name[-1], cell.ids)
-        last, again = (stream, name), seen[stream]
+    times_begun = Counter[Any]()  # by record
+    first_row = first_id = last_record = last_name = None  # of the latest record to begin, and of the leaf before
+    in_passes = _is_in_passes(leaves[0], roles)
+    for leaf in leaves:
+        said = _said_of(leaf, roles)
+        layer, decode = _layer(said["layer"][0] if said["layer"] else 0), said["phase"][-1] if said["phase"] else None
+        request, name = tuple(said["request"]), (decode, *said["token"])  # in a pass, the name ends with the row
+        record, one_id = (request, name[:-1] if in_passes else name, layer), not isinstance(leaf.ids, list)
+        next_slot = one_id and name == last_name and (leaf.ids != first_id or bool(said["token"]))
+        next_row = in_passes and name[-1] != first_row
+        if record != last_record or not (next_slot or next_row):
+            times_begun[record] += 1
+            first_row, first_id = name[-1], leaf.ids
+        last_record, last_name, again = record, name, times_begun[record]
         tokens = requests.setdefault(request, {})
         if (token := tokens.get((name, again))) is None:
             number = said["token"][0] if len(said["token"]) > in_passes else None
             token = tokens[name, again] = _Token(number, decode, (name[:-1], again) if in_passes else None)
         if one_id:
-            token.ids.setdefault(layer, []).append(cell.ids)
-            token.weights.setdefault(layer, []).append(cell.weights)
+            token.ids.setdefault(layer, []).append(leaf.ids)
+            token.weights.setdefault(layer, []).append(leaf.weights)
         else:
-            token.ids[layer], token.weights[layer] = cell.ids, cell.weights
+            token.ids[layer], token.weights[layer] = leaf.ids, leaf.weights
     return [list(tokens.values()) for tokens in requests.values()]
 
 
-def _labels_last(cell: Cell, roles: list[str]) -> bool:
-    """Whether the layer is named inside the innermost level of tokens."""
-    level = len(roles) - roles[::-1].index("token")
-    return any(label.role == "layer" and label.level >= level for label in cell.labels)
+def _said_of(leaf: Leaf, roles: list[str]) -> dict[str, list[Any]]:
+    """By role, what its labels say, and then its place along each level."""
+    said: dict[str, list[Any]] = {"request": [], "token": [], "layer": [], "phase": []}
+    for label in leaf.labels:
+        said[label.role].append(label.value)
+    for role, index in zip(roles, leaf.place, strict=True):
+        said.get(role, []).append(index)
+    return said
 
 
-def _layer_number(name: Any) -> int:
-    number = re.search(r"-?[0-9]{1,9}", name) if isinstance(name, str) else [name]
-    if not number or not 0 <= abs(int(number[0])) < MAX_LAYERS:
-        raise InputError(f"{str(name)[:60]!r} is not a layer: there are at most {MAX_LAYERS:,}. Check the capture.")
-    return abs(int(number[0]))  # llama.cpp's tensors have names like ffn_moe_topk-3
+def _is_in_passes(leaf: Leaf, roles: list[str]) -> bool:
+    """Whether a level lists the tokens of a forward pass: tokens are counted twice, or lie inside their layer."""
+    if "token" not in roles:
+        return False
+    if len(_said_of(leaf, roles)["token"]) > 1:
+        return True
+    level = roles.index("token") + 1
+    named_inside = any(label.role == "layer" and label.level >= level for label in leaf.labels)
+    return "layer" not in roles[level:] and not named_inside
+
+
+@lru_cache(maxsize=MAX_LAYERS)
+def _layer(name: int | str) -> int:
+    if (number := layer_number(name)) is None:
+        raise InputError(f"{str(name)[:60]!r} is not a layer from 0 to {MAX_LAYERS - 1:,}. Check the capture.")
+    return number
 
 
 def _without_copies(requests: list[list[_Token]], notes: list[str]) -> list[list[_Token]]:
@@ -143,8 +155,7 @@ def _part(tokens: list[_Token], layers: list[int], top_k: int, opens: bool = Tru
     given = [token.weights.get(layer, []) for token in tokens for layer in layers]
     weights = None
     if all(_are_weights(each, len(row)) for each, row in zip(given, rows, strict=True)):
-        shares = np.array([each + [0] * (top_k - len(each)) for each in given], float).reshape(shape) * (ids >= 0)
-        weights = (255 * shares / shares.sum(axis=2, keepdims=True).clip(min=1e-30)).round().astype(np.uint8)
+        weights = as_shares(np.reshape([each + [0] * (top_k - len(each)) for each in given], shape) * (ids >= 0))
     return Part(ids, opens, sum(token.decode == 0 for token in tokens), weights=weights)
 
 

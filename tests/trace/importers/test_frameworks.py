@@ -57,7 +57,7 @@ def test_an_imatrix_is_a_load_table(run, cli):
     counts = [[5, 0, 2, 1], [1, 2, 3, 2]]
     assert followed(run(imatrix(counts)), cli).code == 0
     for name in ("out-loads.json", "imatrix.gguf"):
-        assert routed(counts_of(first_document(Path(name), None))).tolist() == counts
+        assert routed(counts_of(first_document(Path(name)))).tolist() == counts
 
 
 def test_an_imatrix_without_real_counts_is_refused(run):

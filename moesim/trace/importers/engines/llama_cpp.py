@@ -13,7 +13,7 @@ import numpy as np
 from moesim.errors import InputError
 from moesim.trace.arrays import Part
 from moesim.trace.importers.dump import Dump
-from moesim.trace.importers.passes import requests_of, stacked
+from moesim.trace.importers.forward_passes import requests_of, stacked
 from moesim.trace.trace import MAX_LAYERS
 
 MAGIC = b"MCT1"

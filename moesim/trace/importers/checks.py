@@ -8,7 +8,7 @@ import numpy as np
 from moesim.errors import InputError, located
 from moesim.trace import statistics
 from moesim.trace.arrays import Part
-from moesim.trace.importers.dump import Refusal, Shape
+from moesim.trace.importers.dump import Dump, Options, Refusal, Shape
 from moesim.trace.trace import MAX_EXPERTS, NO_EXPERT, Trace, check_ids, check_like_first, check_shape
 
 WARM_UP_TOKENS = 256  # in a row and routed alike in every layer, which text never is
@@ -110,10 +110,12 @@ def filled_runs(part: Part, start: int, keep: np.ndarray, drop_unfilled: bool) -
         yield slice(first, end)
 
 
-def check_experts(survey: Survey, experts: int | None, given: bool) -> None:
-    largest = survey.largest.max()
+def check_experts(survey: Survey, top_k: int, dump: Dump, options: Options) -> None:
+    """Against the count that the model, the user or the dump gives."""
+    model, largest = options.model, survey.largest.max()
+    experts = model.experts if model else options.experts or dump.experts
     reach = f"ids reach {largest} at {survey.peak}"
-    if given and experts and largest >= experts:
+    if not model and options.experts and largest >= options.experts:
         raise Refusal(f"{reach}, and count from 0, so --experts {experts} is too few.", {"experts": None})
     if experts and largest >= experts:
         raise InputError(
@@ -121,9 +123,14 @@ def check_experts(survey: Survey, experts: int | None, given: bool) -> None:
             "add --expert-map with the server's physical_to_logical_map. Otherwise check --model, "
             "and that experts count from 0."
         )
+    if model and (top_k > model.top_k or dump.experts not in (None, model.experts)):
+        raise InputError(
+            f"it takes {top_k} of {dump.experts or largest + 1} experts, but {model.name} takes "
+            f"{model.top_k} of {model.experts}. Check --model, and record with shared experts not fused."
+        )
 
 
-def doubts(trace: Trace) -> list[str]:
+def sanity_warnings(trace: Trace) -> list[str]:
     """What is possible but unlikely in real routing."""
     ids = statistics.sample(trace, 2**22).ids
     counts = statistics.loads(ids, trace.experts)

@@ -7,6 +7,12 @@ from typing import Any
 from moesim.errors import InputError
 
 
+def is_torch_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(256)
+    return path.suffix.lower() in (".pt", ".pth") or (start.startswith(b"PK") and b"/data.pkl" in start)
+
+
 def read_torch(path: Path) -> Any:
     """Its plain values, with each tensor as a numpy array."""
     import torch  # only now, since most dumps are read without it

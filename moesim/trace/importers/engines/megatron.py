@@ -10,7 +10,7 @@ from moesim.errors import InputError, located
 from moesim.trace.arrays import Part
 from moesim.trace.documents import numbers, read_documents
 from moesim.trace.importers.dump import Dump
-from moesim.trace.importers.passes import requests_of, stacked
+from moesim.trace.importers.forward_passes import requests_of, stacked
 
 _IDS = "top_indices"
 

@@ -1,9 +1,8 @@
 """Which column of a home-made table is which, and the ids and weights in its cells."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,24 +11,10 @@ import pandas as pd
 
 from moesim.errors import InputError, suggest
 from moesim.tables import Column, Table, key, open_table, refuse
-from moesim.trace.importers.values import unwrapped
+from moesim.trace.importers.evidence import names_twice
+from moesim.trace.importers.roles import ROLES, by_role, role_of, without_reprs
 from moesim.trace.trace import MAX_EXPERTS, MAX_TOP_K, NO_EXPERT
 
-ROLES = {  # names in order of preference
-    "request": "request request_id req_id req rid seq_id sequence_id seq sequence prompt_id prompt_idx sample_id "
-    "sample conversation_id conversation turn",
-    "token": "position pos token_pos token_position token_idx token_index tok_idx step token tok token_id",
-    "phase": "phase stage is_decode is_prefill is_prompt",
-    "layer": "layer layer_id layer_idx layer_index moe_layer layer_name layer_num layer_no il l lyr blk block "
-    "router module module_name",
-    "slot": "slot k rank choice slot_idx k_idx topk_rank topk_slot",
-    "experts": "experts expert_ids topk_ids topk_experts topk_indices topk_idx selected_experts routed_experts "
-    "expert_indices expert expert_id expert_idx expert_index ids e",
-    "weights": "weights weight topk_weights gate_weights gate_weight routing_weights expert_weights",
-    "count": "count counts load token_count logical_count frequency freq tokens_routed routed_tokens "
-    "activation_count",  # makes it a load table
-}
-_KNOWN = {key(name) for names in ROLES.values() for name in names.split()}
 _NUMBERED = re.compile(  # such as expert_0, top1, layer3 and l3_e0
     r"(?:(?:l|layer)[\W_]*(?P<layer>[0-9]{1,4}))?[\W_]*"
     r"(?:(?:e|k|exp|top|topk|slot|expert|expert.?id|top.?k.?id)?[\W_]*(?P<slot>[0-9]{1,3}))?(?:[\W_]*(?:experts?|ids?))?",
@@ -38,11 +23,6 @@ _NUMBERED = re.compile(  # such as expert_0, top1, layer3 and l3_e0
 _BREAK = -(2**40)  # parts the lists, so that a whole column is parsed in one call
 _SEPARATORS = str.maketrans(dict.fromkeys("[](){},;|'", " "))
 _INNER_BREAK = re.compile(r"\]\s*,?\s*\[")
-
-
-@cache
-def role_of(name: str) -> str:
-    return next((role for role, names in ROLES.items() if key(name) in map(key, names.split())), "")
 
 
 class UnknownColumns(InputError):
@@ -60,18 +40,11 @@ class Columns:
     def find(cls, path: Path, given: Mapping[str, str]) -> Self:
         for role in given.keys() - ROLES.keys():
             raise InputError(f"--column: '{role}' is not a role. {suggest(role, ROLES)}")
-        known = _KNOWN | set(map(key, given.values()))
-        table = open_table(path, lambda name: key(name) in known or _place(name) is not None)
-        by_key = {key(name): name for name in table.names}
-        names: dict[str, str] = {}
-        for role, name in given.items():
-            if name and key(name) not in by_key:
-                raise InputError(f"--column: there is no column '{name}'. {suggest(name, table.names[:50])}")
-            names |= {role: by_key[key(name)]} if name else {}
-        for role in ROLES.keys() - given.keys():
-            found = (by_key[key(name)] for name in ROLES[role].split() if key(name) in by_key)
-            if name := next((name for name in found if name not in names.values()), ""):
-                names[role] = name
+        named = set(map(key, given.values()))
+        table = open_table(path, lambda name: bool(role_of(name) or key(name) in named or _place(name)))
+        names = by_role(table.names, given)
+        for name in (name for role, name in given.items() if name and role not in names):
+            raise InputError(f"--column: there is no column '{name}'. {suggest(name, table.names[:50])}")
         places = {} if "experts" in names else {name: _place(name) for name in table.names}
         numbered = {name: place for name, place in places.items() if place and name not in names.values()}
         if "experts" not in names and not numbered:
@@ -116,6 +89,18 @@ class Columns:
         mend = f" Not read: {others}. If one gives the request, token or layer, name it with --column."
         return f"Columns read: {', '.join(used)}.{mend if others else ''}"
 
+    def numbers(
+        self, rows: pd.DataFrame, role: str, convert: Callable[[Any], int | None], absent: int = 0
+    ) -> np.ndarray:
+        """A role's column as numbers, converting each distinct cell once."""
+        if role not in self.names:
+            return np.full(len(rows), absent)
+        cells = rows[self.names[role]]
+        codes, distinct = pd.factorize(cells.astype(str) if cells.dtype == object else cells)
+        numbers = np.array([-1 if (n := convert(cell)) is None else n for cell in distinct.tolist()], np.int64)[codes]
+        refuse(numbers < 0, cells, f"is not a {role}. Mend it, or name the right column with --column {role}=NAME")
+        return numbers
+
     def ids(self, rows: pd.DataFrame) -> dict[int | None, np.ndarray]:
         """`[rows, k]` for each layer that a row holds. The layer is None if a row holds just one."""
         if not self.numbered:
@@ -124,12 +109,6 @@ class Columns:
         for name, (layer, _) in sorted(self.numbered.items(), key=lambda item: (item[1][0] or 0, item[1][1] or 0)):
             layers.setdefault(layer, []).extend(lists(rows[name], int).values())
         return {layer: np.hstack(slots) for layer, slots in layers.items()}
-
-
-def names_twice(ids: Iterable[Any]) -> bool:
-    """Whether a list repeats an expert. One of zeros was never filled in."""
-    chosen = [each for each in ids if isinstance(each, int) and each != NO_EXPERT]
-    return any(chosen) and len(set(chosen)) < len(chosen)
 
 
 def lists(cells: pd.Series, kind: type) -> dict[int | None, np.ndarray]:
@@ -162,7 +141,7 @@ def _depth(cell: Any) -> float:
 
 def _parse(text: list[str], kind: type) -> np.ndarray:
     """All the numbers, with a break after each list. Nothing, if one is not a number."""
-    joined = _INNER_BREAK.sub(f" {_BREAK} ", unwrapped(f" {_BREAK} ".join([*text, ""])))
+    joined = _INNER_BREAK.sub(f" {_BREAK} ", without_reprs(f" {_BREAK} ".join([*text, ""])))
     if kind is int and "." in joined:  # pandas writes 3.0 for a column that has a gap
         joined = re.sub(r"\.0\b", "", joined)
     try:

@@ -9,7 +9,7 @@ import numpy as np
 
 from moesim.trace.arrays import PART_IDS, Part, array_headers, damage, read_parts
 from moesim.trace.importers.dump import Dump, Options, Refusal
-from moesim.trace.importers.order import DEEPEST, looks_transposed, neighbours
+from moesim.trace.importers.evidence import DEEPEST, looks_transposed, neighbours
 from moesim.trace.trace import MAX_LAYERS
 
 _ORDERS = ("layer,token", "layer,request,token", "request,layer,token", "token,layer", "request,token,layer")

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from moesim.errors import InputError, suggest
-from moesim.trace.importers.cells import EACH, Cell, Label, Route, is_level
 from moesim.trace.importers.dump import Refusal
-from moesim.trace.importers.order import DEEPEST, leads
+from moesim.trace.importers.evidence import DEEPEST, leads
+from moesim.trace.importers.nested.leaves import EACH, KeyPath, Label, Leaf, is_level
 from moesim.trace.trace import MAX_LAYERS
 
 AXES = ("request", "token", "layer", "slot")
@@ -25,49 +25,43 @@ class NoLayers(InputError):
     """Nothing that runs over layers was found."""
 
 
-def given_roles(axes: Sequence[str], cells: list[Cell]) -> tuple[list[str], list[Cell]]:
+def given_roles(axes: Sequence[str], leaves: list[Leaf]) -> tuple[list[str], list[Leaf]]:
     """`--axes` names every level. If it names the lists of ids too, and not as slots, each id stands alone."""
     for name in set(axes) - set(AXES):
         raise InputError(f"--axes: '{name}' is not an axis. {suggest(name, AXES)}")
-    roles, depth = list(axes[:-1] if axes[-1] == "slot" else axes), len(cells[0].place)
-    if len(axes) == len(roles) == depth + 1 and isinstance(cells[0].ids, list):
-        cells = [Cell((*c.place, index), c.labels, [each], None) for c in cells for index, each in enumerate(c.ids)]
-    if len(roles) != len(cells[0].place) or roles.count("layer") > 1 or "slot" in roles:
+    roles, depth = list(axes[:-1] if axes[-1] == "slot" else axes), len(leaves[0].place)
+    if len(axes) == len(roles) == depth + 1 and isinstance(leaves[0].ids, list):
+        leaves = [Leaf((*c.place, index), c.labels, [each], None) for c in leaves for index, each in enumerate(c.ids)]
+    if len(roles) != len(leaves[0].place) or roles.count("layer") > 1 or "slot" in roles:
         cause = f"--axes must name the {depth} levels above the lists of ids, with one layer at most."
         raise Refusal(cause, {"axes": ()})
-    return roles, cells
+    return roles, leaves
 
 
-def find_roles(route: Route, cells: list[Cell], layers: set[int], by_token: bool, notes: list[str]) -> list[str]:
+def find_roles(path: KeyPath, leaves: list[Leaf], layers: set[int], by_token: bool, notes: list[str]) -> list[str]:
     """A role for each level. `layers` are the counts of layers that the model or the metadata allow.
 
     With `by_token`, the outer level is expected to be the tokens, as in a file's lines or the result of `--select`.
     """
-    steps = [(route[index - 1] if index else "", step) for index, step in enumerate(route) if is_level(step)]
-    steps = steps[: len(cells[0].place)]
-    places = np.array([cell.place for cell in cells]).reshape(len(cells), len(steps))
+    steps = [(path[index - 1] if index else "", step) for index, step in enumerate(path) if is_level(step)]
+    steps = steps[: len(leaves[0].place)]
+    places = np.array([leaf.place for leaf in leaves]).reshape(len(leaves), len(steps))
     sizes = [len(np.unique(column)) for column in places.T]
-    labels = cells[0].labels
-    roles = []
-    for level, (field, step) in enumerate(steps):
-        own = {label.role for label in labels if label.level == level + 1}
-        hinted = (role for name in (step, field) for role, hint in _HINTS.items() if re.search(hint, name, re.I))
-        one_id = level == len(steps) - 1 and not isinstance(cells[0].ids, list)
-        roles.append(LABELLED if own - {"phase"} or one_id else next(hinted, ""))
+    labels, roles = leaves[0].labels, _named_roles(steps, leaves[0])
+    labelled = {label.role for label in labels}
     open_levels = [level for level, role in enumerate(roles) if not role]
     named = [level for level, role in enumerate(roles) if role == "layer"]
-    if len(named) > 1 or (named and any(label.role == "layer" for label in labels)):  # such as layers: {"0": [...]}
-        for level in named[not any(label.role == "layer" for label in labels) :]:
-            roles[level] = ""
-    elif not named and not any(label.role == "layer" for label in labels):
-        has_tokens = "token" in roles or any(label.role == "token" for label in labels)
+    for level in named if "layer" in labelled else named[1:]:  # as in layers: {"0": [...]}, one is named twice
+        roles[level] = ""
+    if not named and "layer" not in labelled:
+        has_tokens = "token" in roles or "token" in labelled
         if not open_levels or (len(steps) == 1 and not has_tokens):
             raise NoLayers("nothing in it names or lists the layers.")
         several = [level for level in open_levels if sizes[level] > 1]
         choices = several if len(several) > (not has_tokens) else open_levels
         keyed = [level for level in choices if steps[level][1] != EACH]
         if len(choices) > 1:
-            choices = _layer_levels(choices, sizes, cells, layers, keyed, by_token)
+            choices = _layer_levels(choices, sizes, leaves, layers, keyed, by_token)
         if len(choices) > 1:
             likeliest = sorted(choices, key=lambda level: (level not in keyed, sizes[level]))
             orders = ([*roles[:level], "layer", *roles[level + 1 :]] for level in likeliest)
@@ -83,6 +77,17 @@ def find_roles(route: Route, cells: list[Cell], layers: set[int], by_token: bool
     return roles
 
 
+def _named_roles(steps: list[tuple[str, str]], leaf: Leaf) -> list[str]:
+    """What the field above each level and the level's own keys say that it is. Empty where they say nothing."""
+    roles = []
+    for level, (field, step) in enumerate(steps):
+        own = {label.role for label in leaf.labels if label.level == level + 1}
+        hinted = (role for name in (step, field) for role, hint in _HINTS.items() if re.search(hint, name, re.I))
+        one_id = level == len(steps) - 1 and not isinstance(leaf.ids, list)
+        roles.append(LABELLED if own - {"phase"} or one_id else next(hinted, ""))
+    return roles
+
+
 def swapped(roles: list[str], labels: tuple[Label, ...]) -> list[tuple[str, ...]]:
     """The axes with tokens and layers changed over, and as they are."""
     axes = _as_axes(roles, labels)
@@ -90,14 +95,14 @@ def swapped(roles: list[str], labels: tuple[Label, ...]) -> list[tuple[str, ...]
 
 
 def _layer_levels(
-    choices: list[int], sizes: list[int], cells: list[Cell], layers: set[int], keyed: list[int], by_token: bool
+    choices: list[int], sizes: list[int], leaves: list[Leaf], layers: set[int], keyed: list[int], by_token: bool
 ) -> list[int]:
     """Narrow down the levels that may be the layers, by ever weaker evidence."""
     choices = [level for level in choices if sizes[level] <= MAX_LAYERS] or choices
     choices = [level for level in choices if sizes[level] in layers] or choices
-    even = [level for level in choices if len(set(Counter(cell.place[level] for cell in cells).values())) == 1]
+    even = [level for level in choices if len(set(Counter(leaf.place[level] for leaf in leaves).values())) == 1]
     choices = even or choices  # layers have the same tokens, where requests have their own
-    shares = {level: _shares(cells, level) for level in choices}
+    shares = {level: _shares(leaves, level) for level in choices}
     choices = [level for level in choices if not any(leads(shares[level], other) for other in shares.values())]
     choices = [level for level in choices if sizes[level] <= DEEPEST] or choices
     if len(choices) == 2 and sizes[choices[0]] != sizes[choices[1]]:
@@ -107,9 +112,9 @@ def _layer_levels(
     return choices
 
 
-def _shares(cells: list[Cell], level: int) -> np.ndarray:
-    """What some cells share with the next along a level."""
-    chosen = {cell.place: cell.ids for cell in cells if isinstance(cell.ids, list) and max(cell.ids) > 0}
+def _shares(leaves: list[Leaf], level: int) -> np.ndarray:
+    """What some leaves share with the next along a level."""
+    chosen = {leaf.place: leaf.ids for leaf in leaves if isinstance(leaf.ids, list) and max(leaf.ids) > 0}
     shares = []
     for place in list(chosen)[:: max(1, len(chosen) // 8192)]:
         if other := chosen.get((*place[:level], place[level] + 1, *place[level + 1 :])):
