@@ -52,6 +52,7 @@ def test_when_nothing_meets_the_limits_it_gives_the_nearest_and_no_winner(cli, t
         ((*SMALL, "--gpus", 2), "A fleet needs all of"),
         ((*ASKED, "--ram", "64 GB"), "does not take --ram"),
         ((*ASKED, "--acceptance", "150%"), "acceptance"),
+        ((*ASKED, "--set", "engine.preset=vllm"), "Use --engine"),
         ((*ASKED, "--engine", "vlm"), "vllm or sglang"),
         ((*ASKED, "--tpot", "30"), "--tpot"),
         ((*ASKED, "--set", "parallel.attention=2"), "the plan chooses that"),

@@ -14,7 +14,7 @@ from moesim.errors import InputError
 from moesim.plan.one_machine.choice import Settings, choose
 from moesim.plan.one_machine.flags import ALL, UBATCH, Flags, overridden
 from moesim.plan.one_machine.gpu_names import find_gpus
-from moesim.plan.one_machine.machine import MAX_GPUS, SLOT, Description, Machine
+from moesim.plan.one_machine.machine import MAX_GPUS, SLOT, Description, Machine, link_rate
 from moesim.plan.one_machine.model_file import ModelFile, load_file, quantised
 from moesim.plan.one_machine.prediction import predict
 from moesim.plan.one_machine.quants import COMMON, KV_TYPES, USUAL, Quant, find_quant, read_quant
@@ -104,10 +104,8 @@ class LlamaRuns(Predictor):
 def _description(row: LlamaRun, own: Presets) -> Description:
     gpus, build, slot = find_gpus(row.gpu, own), re.fullmatch(r"b?(\d{4,5})", row.build), SLOT.search(row.pcie)
     gpus = gpus * row.gpus if len(gpus) == 1 and row.gpus else gpus
-    backend = row.backend if row.gpus else "cpu"
-    return Description(
-        gpus, _ram(row), slot[0] if slot else "", row.cores, row.cpu, backend, int(build[1]) if build else 0
-    )
+    link, backend = link_rate(slot[0] if slot else ""), row.backend if row.gpus else "cpu"
+    return Description(gpus, _ram(row), link, row.cores, row.cpu, backend, int(build[1]) if build else 0)
 
 
 def _flags(row: LlamaRun, file: ModelFile, machine: Machine, run: Run) -> Flags:

@@ -28,6 +28,7 @@ _OLDEST = 1.0  # years; no row says how ageing goes on past this
 _PAGED_SHARE = 0.55  # of its output, that a paged request holds on average, with room to grow
 _ENGINE_FIELDS = ("step", "kernels", "eager", "read_speed", "math_speed", "attention_speed", "ring")
 _SERVER = ("model", "weights", "kv_cache", "gpu", "gpus", "engine", "attention_parallel", "experts_parallel")
+_NO_SPECULATION = r"none|no|off|false|disabled|null|nan|n/?a|[\W0]*"  # any other text names a method
 _LONGEST = 2**20  # tokens
 AttentionWay = Literal["tensor", "data"]
 ExpertsWay = Literal["tensor", "expert"]
@@ -174,7 +175,7 @@ def _pool(row: Server, model: Model, engine: Engine, role: Any) -> Pool:
 
 def _speculation(row: Server, engine: Engine) -> Speculation | None:
     """Servers with data-parallel attention run large batches, and so draft the least."""
-    if row.speculation in ("none", "no", "off", "false", "0") and not row.drafts:
+    if re.fullmatch(_NO_SPECULATION, row.speculation) and not row.drafts:
         return None
     usual = 1 if row.attention_parallel == "data" else 3 if engine.name == "trtllm" else 2
     drafts = row.drafts or max(usual, int(np.ceil(row.accepted or 1)) - 1)

@@ -16,7 +16,8 @@ MEMORY_SHARE = 0.88  # for weights and the KV cache; activations, CUDA graphs an
 _MOST_SIMULATED, _MOST_SERVERS = 96, 32
 _ROUTING = {"requests": 96, "prompt_tokens": 48, "decode_tokens": 48}
 _MAY_CHANGE = ("model", "hardware", "trace", "profile", "presets", "engine", "budget", "costs")
-_SEARCHED = ("hardware.nodes", "hardware.gpu", "budget.experts", "budget.host")
+_SEARCHED = ("hardware", "hardware.nodes", "budget.experts", "budget.host")
+_OPTIONS = {"engine": ("engine", "engine.preset", "engine.name"), "gpu": ("hardware.gpu", "hardware.gpu.preset")}
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,9 @@ class Question:
         if not (self.ttft > 0 and self.tpot > 0):
             raise InputError("--ttft and --tpot must be above zero.")
         for key in self.changes:
-            if key.split(".")[0] not in _MAY_CHANGE or key in (*_SEARCHED, "hardware", "engine"):
+            if option := next((name for name, keys in _OPTIONS.items() if key in keys), None):
+                raise InputError(f"--set {key}: the launch commands would be for another. Use --{option}.")
+            if key.split(".")[0] not in _MAY_CHANGE or key in _SEARCHED:
                 raise InputError(f"--set {key}: the plan chooses that. It takes keys under {', '.join(_MAY_CHANGE)}.")
 
     def simulated_gpus(self, base: Scenario, smallest: int) -> int:

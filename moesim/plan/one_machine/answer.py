@@ -54,7 +54,7 @@ def _notes(question: Question, setup: Setup) -> Iterator[str]:
     if len({(gpu.name, gpu.memory) for gpu in machine.gpus}) > 1 or (len(machine.gpus) > 1 and question.gpus):
         yield "The split follows the order above. It must be that of llama-server --list-devices."
     if question.ignored:
-        yield f"llama.cpp has nothing like {', '.join(question.ignored)}, so that changes nothing here."
+        yield f"A plan for llama.cpp does not use {', '.join(question.ignored)}, so that changes nothing here."
 
 
 def _assumptions(question: Question, machine: Machine, flags: Flags) -> Iterator[str]:

@@ -69,7 +69,7 @@ class Description(NamedTuple):
 
     gpus: Sequence[Gpu]
     ram: Ram = Ram()
-    pcie: str = ""
+    link: float | None = None  # bytes a second
     cores: int | None = None
     cpu: str = ""  # its name
     backend: str = ""
@@ -86,7 +86,7 @@ class Description(NamedTuple):
             chip = with_memory(gpus[0], size or gpus[0].memory)
             peak, size = peak if peak and chip.host else chip.bandwidth, chip.memory
             gpus = (chip.model_copy(update={"bandwidth": peak}),)
-        stated = {"ram_peak": peak, "link": self.pcie, "cores": self.cores}
+        stated = {"ram_peak": peak, "link": self.link, "cores": self.cores}
         usual_link = gpus[0].pcie if gpus and gpus[0].pcie else Link.model_validate("pcie4-x16")
         return Machine(
             gpus=gpus if backend != "cpu" else (),
@@ -94,7 +94,7 @@ class Description(NamedTuple):
             cpu=Backend.model_validate("cpu", context=own),
             ram=size,
             ram_peak=peak or self._usual_ram_peak(),
-            link=_link_rate(self.pcie) if self.pcie else usual_link.bandwidth,
+            link=self.link or usual_link.bandwidth,
             cores=self.cores or USUAL_CORES,
             assumed=frozenset(name for name, value in stated.items() if not value),
             build=self.build,
@@ -103,7 +103,8 @@ class Description(NamedTuple):
     def _backend(self, own: Presets | None) -> str:
         if not self.gpus:
             return "cpu"
-        name = (backend_name(self.backend) or "cpu") if self.backend else self.gpus[0].backend
+        usual = {gpu.backend for gpu in self.gpus}  # only Vulkan runs several makers' cards
+        name = (backend_name(self.backend) or "cpu") if self.backend else "vulkan" if len(usual) > 1 else usual.pop()
         if name not in (known := {*presets("backends"), *(own or {}).get("backends", {})}):
             raise InputError(f"There is no backend '{name}'. {suggest(name, known)}")
         return name
@@ -117,8 +118,10 @@ class Description(NamedTuple):
         return ram._replace(generation=generation, channels=channels).usual_peak
 
 
-def _link_rate(text: str) -> float:
-    """Of a slot such as `4.0x16` or `pcie3-x4`."""
+def link_rate(text: str | None) -> float | None:
+    """Of a slot such as `4.0x16` or `pcie3-x4`, if one is named."""
+    if not text:
+        return None
     if not (match := SLOT.fullmatch(text.strip())):
         raise InputError(f"'{text}' is not a PCIe slot. Write its generation and lanes, such as 4.0x16.")
     measured = min(max(int(match[1]), 3), 5)

@@ -1,26 +1,27 @@
-"""A machine, changed by the keys of a scenario."""
+"""A machine's description, changed by the keys of a scenario."""
 
-from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
 
 from moesim.errors import InputError, located, suggest
-from moesim.plan.one_machine.machine import Machine
+from moesim.plan.one_machine.machine import Description
 from moesim.scenario.keys import with_key
 from moesim.scenario.messages import explain
 from moesim.scenario.schema import Scenario
 from moesim.system.hardware import Hardware
+from moesim.system.llama_cpp import Backend
+from moesim.system.ram import Ram
 from moesim.system.spec import Presets
 
 
-def changed(machine: Machine, changes: dict[str, Any], own: Presets) -> Machine:
+def changed(known: Description, changes: dict[str, Any], own: Presets) -> Description:
     """With a scenario's `hardware` keys. A host's bandwidth is the one that it achieves."""
     if unknown := [key for key in changes if key.split(".")[0] not in Scenario.model_fields]:
         raise InputError(
             f"--set {unknown[0]}: a scenario has no such key. {suggest(unknown[0], Scenario.model_fields)}"
         )
-    gpus = [gpu.model_dump() for gpu in machine.gpus]
+    gpus = [gpu.model_dump() for gpu in known.gpus]
     written = {"hardware": {"gpu": gpus[0] if len(gpus) == 1 else gpus}}
     for key in (each for each in changes if each.startswith("hardware.")):
         with located(f"--set {key}"):
@@ -32,9 +33,11 @@ def changed(machine: Machine, changes: dict[str, Any], own: Presets) -> Machine:
         raise InputError(f"--set {'.'.join(map(str, ('hardware', *place)))}: {cause}") from error
     if hardware.nodes > 1:
         raise InputError("--set hardware.nodes: this plans one machine. Write several as a scenario.")
-    figures: dict[str, Any] = {}
+    if {gpu.name for gpu in hardware.gpu} != {gpu.name for gpu in known.gpus}:  # what was found was the other card's
+        known = known._replace(link=None, backend="")
     if hardware.host and "host" in written["hardware"]:
-        figures = {"ram_peak": hardware.host.bandwidth / machine.cpu.read, "ram": hardware.host.memory or machine.ram}
+        peak = hardware.host.bandwidth / Backend.model_validate("cpu", context=own).read
+        known = known._replace(ram=Ram(hardware.host.memory or known.ram.size, peak))
     if hardware.pcie and "pcie" in written["hardware"]:
-        figures["link"] = hardware.pcie.bandwidth
-    return replace(machine, gpus=tuple(hardware.each_gpu), assumed=machine.assumed - set(figures), **figures)
+        known = known._replace(link=hardware.pcie.bandwidth)
+    return known._replace(gpus=hardware.each_gpu)

@@ -9,7 +9,7 @@ from moesim.errors import InputError, located, suggest
 from moesim.plan.one_machine import this_machine
 from moesim.plan.one_machine.choice import CONTEXT, MARGIN, Settings, Setup, choose
 from moesim.plan.one_machine.gpu_names import find_gpus
-from moesim.plan.one_machine.machine import Description, Machine
+from moesim.plan.one_machine.machine import Description, Machine, link_rate
 from moesim.plan.one_machine.model_file import keeps_experts, load_file, quantised
 from moesim.plan.one_machine.quants import kv_bits, read_quant
 from moesim.plan.one_machine.speed import MAX_TOKENS
@@ -42,10 +42,10 @@ class Question:
     changes: dict[str, Any] = field(default_factory=dict)  # keys of a scenario
 
     def setup(self) -> Setup:
-        if self.quant and self.bits:
-            raise InputError("Give --quant or --bits, not both.")
         changes = {key.removeprefix("model."): value for key, value in self.changes.items() if key.startswith("model.")}
         changes |= {} if self.bits is None else {"bits": self.bits}
+        if self.quant and changes.keys() & {"bits", "expert_bits"}:
+            raise InputError("Give --quant or bits, not both.")
         file = load_file(self.model, read_quant(self.quant) if self.quant else None, **changes)
         if keeps_experts(file.model) and not (file.path or self.quant or changes):  # as ggml-org publishes it
             file = quantised(file.model, read_quant("MXFP4"))
@@ -58,8 +58,9 @@ class Question:
 
     @property
     def ignored(self) -> list[str]:
-        """The changes that mean nothing to llama.cpp."""
-        return [key for key in self.changes if not key.startswith(("model.", "hardware.")) and key not in _SETTINGS]
+        """The changes that have no effect. The KV cache's bits are those of `kv_type`."""
+        used = [key for key in self.changes if key.startswith(("model.", "hardware.")) or key in _SETTINGS]
+        return [key for key in self.changes if key not in used or key == "model.kv_bits"]
 
     def _settings(self, trained: int) -> Settings:
         budget, margin, prompt = (self.changes.get(key) for key in _SETTINGS)
@@ -75,10 +76,6 @@ class Question:
     def _machine(self) -> Machine:
         rigs = self._rigs()
         machine = self._description(rigs).machine(self.presets)
-        if self.changes:
-            from moesim.plan.one_machine.overrides import changed  # scenarios are slow to load
-
-            machine = changed(machine, self.changes, self.presets)
         return self._measured(machine, rigs) if rigs else machine
 
     def _rigs(self) -> list[Rig]:
@@ -96,8 +93,13 @@ class Question:
         else:
             with located("this machine"):
                 known = this_machine.describe(self.presets)
-        stated = {name: getattr(self, name) or getattr(known, name) for name in ("pcie", "cores", "backend", "build")}
-        return known._replace(ram=ram._replace(size=ram.size or known.ram.size), **stated)
+        known = known._replace(ram=ram._replace(size=ram.size or known.ram.size))
+        if self.changes:
+            from moesim.plan.one_machine.overrides import changed  # scenarios are slow to load
+
+            known = changed(known, self.changes, self.presets)
+        stated: dict[str, Any] = {"link": link_rate(self.pcie), "cores": self.cores, "backend": self.backend}
+        return known._replace(build=self.build or known.build, **{k: value for k, value in stated.items() if value})
 
     def _measured(self, machine: Machine, rigs: list[Rig]) -> Machine:
         names = [gpu.name for gpu in machine.gpus]

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from moesim.plan.one_machine.gpu_names import dedicated, find_gpu, with_memory
-from moesim.plan.one_machine.machine import Description, backend_name
+from moesim.plan.one_machine.machine import Description, backend_name, link_rate
 from moesim.system.hardware import Gpu
 from moesim.system.ram import Ram
 from moesim.system.spec import Presets
@@ -30,7 +30,7 @@ def describe(own: Presets) -> Description:
     pcie = "x".join(cards[0][3:]) if len(cards) == 1 and all(map(str.isdecimal, cards[0][3:])) else ""
     build = re.search(r"(?:version:|build) b?(\d{4,5})\b", _output("llama-server", "--version"))
     ram, cores = Ram(psutil.virtual_memory().total), psutil.cpu_count(logical=False)
-    return Description(gpus, ram, pcie, cores, cpu, backend, int(build[1]) if build else 0)
+    return Description(gpus, ram, link_rate(pcie), cores, cpu, backend, int(build[1]) if build else 0)
 
 
 def _cpu_name() -> str:

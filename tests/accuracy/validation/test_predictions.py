@@ -110,6 +110,11 @@ def test_each_column_of_a_server_changes_the_answer_or_gives_a_reason():
     assert times[14:].isna().all() and all(map(str.__contains__, table["reason"][14:], ("'fp8'", "date")))
 
 
+@pytest.mark.parametrize("cell", ["N/A", "-", "0.0", "FALSE"])
+def test_a_cell_that_names_no_method_does_not_turn_speculation_on(cell):
+    assert Servers().deployment(Server(**SERVER, **LOAD, speculation=cell))[0].speculation is None
+
+
 def test_a_model_is_found_beside_its_table_and_ignored_columns_are_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(presets("models")["olmoe-1b-7b"]["config"]))
     rows = [

@@ -94,9 +94,18 @@ def test_a_command_never_overfills_a_card(file, gib, context):
     assert setup.used.sum() > file.size
 
 
+@pytest.mark.parametrize("gpu", ["rx-7900-gre", "m4-pro", "rtx-4060"])
+def test_a_gpu_that_is_set_brings_its_own_backend_and_slot(plan, gpu):
+    assert plan(*QWEN, "--gpu", "rtx-3060", "--set", f"hardware.gpu={gpu}") == plan(*QWEN, "--gpu", gpu)
+
+
+def test_cards_of_two_makers_run_under_vulkan(cli):
+    assert "with vulkan" in cli("plan", *QWEN, "--gpu", "rtx-4060", "--gpu", "rx-7900-xtx").out
+
+
 def test_a_scenarios_keys_change_the_machine(plan):
-    slow, usual = plan(*MIXTRAL, "--set", "hardware.host=desktop-ddr4", "--set", "seeds=[1]"), plan(*MIXTRAL)
-    assert slow["tokens_per_s"] < 0.8 * usual["tokens_per_s"] and "seed" in slow["notes"][-1]
+    slow, usual = plan(*MIXTRAL, "--set", "hardware.host=desktop-ddr4", "--set", "model.kv_bits=8"), plan(*MIXTRAL)
+    assert slow["tokens_per_s"] < 0.8 * usual["tokens_per_s"] and "kv_bits" in slow["notes"][-1]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +135,7 @@ def test_with_no_hardware_named_it_looks_at_this_machine(plan, monkeypatch, prin
         (("--pcie", "fast"), "such as 4.0x16"),
         (("--bits", 4), "not both"),
         (("--listed",), "which is for a scenario"),
+        (("--set", "model.bits=4"), "not both"),
         (("--rig", "mine"), "Add --presets"),
         (("--set", "hardware.hots=x"), "Did you mean 'host'"),
     ],
