@@ -17,7 +17,7 @@ from moesim.accuracy.validation.llama_runs import Case, LlamaRuns
 from moesim.accuracy.validation.reading import read_measurements
 from moesim.plan.one_machine.model_file import ModelFile
 from moesim.plan.one_machine.prediction import usual_times
-from moesim.system.cost_table import DISPATCH, ONCE, ROUTER, CostTable, Load
+from moesim.system.cost_table import DISPATCH, ONCE, ROUTER, CostTable
 from moesim.system.costs import Engine
 from moesim.system.formulas import reached
 from moesim.system.hardware import Hardware
@@ -39,7 +39,7 @@ def simulated(costs: CostTable, case: Case) -> float:
     run, model = case.run, case.file.model
     size = min(case.flags.ubatch, run.tokens) if run.prompt else 1
     reaches = np.array([reached(each, run.depth + (run.tokens - size) / 2, size) for each in costs.reaches])
-    parts = costs.step(Load(np.array([[size]]), np.array([[1]]), *reaches.T[..., None, None]))[0, :, 0]
+    parts = costs.step(size, 1, *reaches.T)[:, 0]
     used = model.experts if run.prompt else model.top_k
     experts = costs.expert(np.full((model.layers, 1, used), size * model.top_k / used)).sum()
     layers = parts[costs.part_of].sum() + model.layers * (parts[ROUTER] + parts[DISPATCH] + costs.launch[0])

@@ -18,7 +18,7 @@ import numpy as np
 from real_traces import SHIPPED, public_traces
 
 import moesim
-from moesim.engine.paths import relay_bytes
+from moesim.engine.gpu.multipath import relay_bytes
 from moesim.errors import InputError
 from moesim.policies import Batching, Ready
 from moesim.policies.base import find, names

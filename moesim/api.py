@@ -88,7 +88,7 @@ def build(
             raise InputError(f"A fleet is one run, and `{varied[0]}` is swept. Give one value for it in `overrides`.")
         job = comparison.inputs.job(first.scenario, first.label, first.seed)
         check_needs(job)
-        return Fleet(job, decoding=Fleet(job).run_opening())
+        return Fleet(job).settle()
 
 
 def load_results(folder: str | Path) -> pd.DataFrame:

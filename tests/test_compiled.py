@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from moesim import compiled as compiling
-from moesim.compiled import Floats2, Hook, Ints, Struct, compiled
+from moesim.compiled import Floats2, Hook, Ints, Struct, compiled, functions
 
 
 class Part(Struct):
@@ -110,7 +109,7 @@ def test_code_on_disk_is_used_again_until_the_file_of_a_callee_changes(tmp_path,
         (tmp_path / "caller.py").write_text(
             f"{header}from callee import inner\n@compiled\ndef outer():\n    return inner()\n"
         )
-        compiling._stamp.cache_clear()
+        functions._stamp.cache_clear()
         importlib.invalidate_caches()
         outer = importlib.import_module("caller").outer
         try:

@@ -133,7 +133,7 @@ def command(
 
 
 def _kind_of(model: str) -> str:
-    from moesim.system.sources import is_gguf
+    from moesim.system.readers.sources import is_gguf
 
     if is_gguf(Path(model)) or model.lower().endswith(".gguf"):
         return "gguf"

@@ -9,5 +9,4 @@ __all__ = ["Fleet", "Job", "Outcome", "check_needs", "simulate"]
 
 def simulate(job: Job) -> Outcome:
     """Run one policy at one point. Raises Infeasible if it cannot run there."""
-    fleet = Fleet(job)
-    return (Fleet(job, decoding=fewer) if (fewer := fleet.run_opening()) else fleet).run()
+    return Fleet(job).run()

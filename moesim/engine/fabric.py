@@ -38,7 +38,7 @@ class Flow(Struct):
 
 
 class Fabric(Struct):
-    """The pacer moves it on. A flow that nothing slows ends exactly when its sender said."""
+    """The event loop moves it on. A flow that nothing slows ends exactly when its sender said."""
 
     capacity: Floats  # [links] bytes a second
     latency: Floats  # [links]
@@ -58,7 +58,7 @@ class Fabric(Struct):
         self.env, self.capacity, self.latency, self._healthy = env, capacity.astype(float), latency, capacity
         self._wanted, self._spare, self._demand = np.zeros((3, len(capacity)))
         self._users, self.horizon, self.next, self.flows = np.zeros(len(capacity)), inf, inf, []
-        self.changed = env.event()  # fires when another process has given the pacer something to do
+        self.changed = env.event()  # fires when another process has given the event loop something to do
         self._owned: list[Flow] = []
         self._awaited: set[Flow] = set()
 
@@ -88,9 +88,8 @@ class Fabric(Struct):
         self._awaited.add(flow)
         self._make_room()
         self.settle(now)
-        begins = now + self.latency[flow.links].max() if at is None else max(at, now)
-        self.start(flow, begins, begins + size / self.rate_alone(flow))
-        self.tell()
+        self.carry(flow, float(size), now + self.latency[flow.links].max() if at is None else float(max(at, now)))
+        self.wake()
         return landed
 
     def slow(self, link: int, speed: float) -> None:
@@ -98,14 +97,15 @@ class Fabric(Struct):
         self.settle(self.env.now)
         self.capacity[[link, link ^ 1]] = self._healthy[[link, link ^ 1]] * speed
         self._reckon_again()
-        self.tell()
+        self.wake()
 
     def interrupt(self, at: float) -> simpy.Event:
-        """An event at a time that the pacer has reached ahead of SimPy. It goes no further until that has fired."""
+        """An event at a time that the event loop has reached ahead of SimPy. It stops there until that has fired."""
         self.horizon = min(self.horizon, at)
         return self.env.timeout(max(at - self.env.now, 0.0), at)
 
-    def tell(self) -> None:
+    def wake(self) -> None:
+        """Have the event loop look again at what is due."""
         if self.changed.callbacks:
             changed, self.changed = self.changed, self.env.event()
             changed.succeed()
@@ -126,6 +126,11 @@ class Fabric(Struct):
         for index in range(flow.width):
             rate = min(rate, self.capacity[flow.links[index]] / flow.shares[index])
         return rate
+
+    @compiled
+    def carry(self, flow: Flow, size: float, begins: float) -> None:
+        """Start a flow of `size` bytes."""
+        self.start(flow, begins, begins + size / self.rate_alone(flow))
 
     @compiled
     def start(self, flow: Flow, begins: float, ends: float) -> None:

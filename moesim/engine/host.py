@@ -4,7 +4,7 @@ import numpy as np
 
 from moesim.compiled import Floats, Hook, Ints, Struct, compiled
 from moesim.engine.fabric import Fabric, Flow
-from moesim.engine.tally import Tally
+from moesim.engine.metrics.counters import Counters
 from moesim.errors import Infeasible
 from moesim.policies.keys import Resident
 from moesim.system.ledger import host_room
@@ -20,7 +20,7 @@ class Host(Struct):
 
     node: int
     fabric: Fabric
-    tally: Tally
+    counters: Counters
     launch: float  # of a layer's experts on the CPU
     pages: bool  # whether it reads experts from the disk
     _ram: Resident
@@ -31,11 +31,11 @@ class Host(Struct):
     disk: int
     _disk_free_at: float
 
-    def __init__(self, system: System, gpu: int, fabric: Fabric, tally: Tally, pages: bool = True) -> None:
+    def __init__(self, system: System, gpu: int, fabric: Fabric, counters: Counters, pages: bool = True) -> None:
         """That of one of the system's GPUs."""
         model, hardware, topology, room = system.model, system.hardware, system.topology, host_room(system)
         node = int(topology.host[gpu])
-        self.node, self.fabric, self.tally, self.launch = node, fabric, tally, system.costs.cpu_launch
+        self.node, self.fabric, self.counters, self.launch = node, fabric, counters, system.costs.cpu_launch
         self.cores, self.dram = len(topology.kinds) + node, int(topology.dram[gpu])
         self.pages = pages and bool(hardware.disk) and not hardware.unified and room < model.routed_bytes
         if not self.pages:
@@ -74,7 +74,7 @@ class Host(Struct):
                 self._free += self._sizes[victim]
                 start = max(start, self._used_until[victim])
             self._free -= size
-            self.tally.disk_bytes[self.node] += size
+            self.counters.disk_bytes[self.node] += size
             self._disk_free_at = start + fabric.latency[self.disk] + size / fabric.capacity[self.disk]
             self._there[key] = self._used_until[key] = self._disk_free_at
         ram.append(key)

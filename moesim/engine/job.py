@@ -1,4 +1,4 @@
-"""All that one run is given."""
+"""All that one run is given, and whether its policies can work with that."""
 
 from dataclasses import dataclass, replace
 
@@ -23,29 +23,42 @@ class Job:
     timeline: bool = False
     pool_choices: tuple[dict[str, Choice], ...] = ()  # what each of the system's pools has in place of those
 
+    def rerouted(self) -> "Job":
+        """The job that its routing policy stands for, if that rewrites the trace beforehand."""
+        routing = self.choices["routing"].make()
+        if (trace := routing.rewrite(self.trace)) is self.trace:
+            return self
+        system = replace(self.system, model=self.system.model.model_copy(update={"top_k": trace.top_k}))
+        return replace(self, system=system, trace=trace, profile=self.profile.rewritten(routing.rewrite))
+
 
 def check_needs(job: Job) -> None:
     """Refuse a policy that needs something which the trace or the profile lacks."""
-    for own in job.pool_choices or ({},):
-        _check_needs(replace(job, choices=job.choices | own))
-
-
-def _check_needs(job: Job) -> None:
     trace = job.trace
     if job.system.rebalance and job.system.rebalance.trigger == "variance" and not job.profile.shares_variance(trace):
         raise Infeasible(
             "`rebalance.trigger: variance` needs the routers' variance, for the trace and its own profile. "
             "Record both with one `moesim capture --profile`, or use `trigger: ids`."
         )
-    changing = [choice for choice in job.choices.values() if choice.make().lossy]
-    changing += [job.choices["batching"]] * job.choices["batching"].make().holds_back
-    for choice in (job.choices["cache"], job.choices["prefetch"]) if changing else ():
+    for own in job.pool_choices or ({},):
+        _check_bounds(job.choices | own)
+        _check_data(job, job.choices | own)
+
+
+def _check_bounds(choices: dict[str, Choice]) -> None:
+    changing = [choice for choice in choices.values() if choice.make().lossy]
+    changing += [choices["batching"]] * choices["batching"].make().holds_back
+    for choice in (choices["cache"], choices["prefetch"]) if changing else ():
         if choice.make().bound:
             raise Infeasible(
                 f"{choice.kind} `{choice.name}` reads the future from the trace, and {changing[0].kind} "
                 f"`{changing[0].name}` changes it. Give each its own entry under `policies`."
             )
-    for choice in job.choices.values():
+
+
+def _check_data(job: Job, choices: dict[str, Choice]) -> None:
+    trace = job.trace
+    for choice in choices.values():
         policy = choice.make()
         if policy.needs_profile() and not job.profile:
             raise Infeasible(

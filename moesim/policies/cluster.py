@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from moesim.policies.history import History
+from moesim.system.servers import StageSite
 from moesim.system.system import System
 from moesim.trace.coverage import chosen
 
@@ -18,6 +19,7 @@ class Cluster:
     """All that a placement, replica or routing policy knows beforehand."""
 
     system: System
+    site: StageSite  # its GPUs and layers among the whole fleet's and the whole model's
     batch: int  # requests that are expected to decode in a step, over all GPUs
     profile: History
     rng: np.random.Generator
@@ -28,7 +30,7 @@ class Cluster:
     @property
     def tokens(self) -> int:
         """That those bring to a step, with their drafts."""
-        return self.batch * (1 + (self.system.speculation.drafts if self.system.speculation else 0))
+        return self.batch * (1 + self.system.drafts)
 
     @cached_property
     def slowdown(self) -> np.ndarray:

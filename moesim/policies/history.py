@@ -1,6 +1,6 @@
 """Routing that a policy may learn from: the profile requests, or the steps before a rebalance."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -55,6 +55,10 @@ class History:
     def shares_variance(self, trace: Trace) -> bool:
         """Whether both have the routers' variance, from one posterior."""
         return trace.log_variance is not None and self._trace.log_variance is trace.log_variance
+
+    def rewritten(self, rewrite: Callable[[Trace], Trace], layers: slice = slice(None)) -> "History":
+        """The same tokens of a trace that has been rewritten, and that keeps those `layers`."""
+        return History(rewrite(self._trace), self._runs, None if self._loads is None else self._loads[layers])
 
     def runs(self) -> list["History"]:
         """Each run on its own."""

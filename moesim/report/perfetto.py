@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from moesim.engine.timeline import Span
+from moesim.engine.metrics.timeline import Span
 
 LANES = ("compute", "copies", "cpu", "links")
 

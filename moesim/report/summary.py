@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from moesim.engine.tally import CAUSES
+from moesim.engine.metrics.counters import CAUSES
 from moesim.report.finding import bottleneck, contrast, doubt, finding, leader
 from moesim.report.intervals import Estimate
 from moesim.report.ranking import Entry, Ranking, synthetic_notice

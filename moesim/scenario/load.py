@@ -21,9 +21,9 @@ from moesim.scenario.messages import explain
 from moesim.scenario.origin import restored
 from moesim.scenario.own_presets import read_presets
 from moesim.scenario.schema import MAX_RUNS, Scenario
-from moesim.system.families import read_config
 from moesim.system.model import changed
-from moesim.system.sources import model_fields, preset_fields
+from moesim.system.readers.families import read_config
+from moesim.system.readers.sources import model_fields, preset_fields
 from moesim.trace import load_trace
 
 

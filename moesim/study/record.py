@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from moesim.engine.timeline import Span
+from moesim.engine.metrics.timeline import Span
 from moesim.errors import InputError
 from moesim.files import atomic
 

@@ -5,20 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from moesim.errors import Infeasible
-from moesim.system.formulas import cpu_seconds, expert_seconds, part_seconds
+from moesim.system.formulas import Numbers, expert_seconds, part_seconds
 
 # The parts of a step besides its routed experts. Each layer pays the first three; ONCE is before the first router; and
 # from SHARED on, each is the shared work of some layers.
 ROUTER, FORECAST, DISPATCH, ONCE, SHARED = range(5)
-
-
-class Load(NamedTuple):
-    """What each GPU's attention group works on."""
-
-    tokens: np.ndarray  # [steps, gpus]
-    requests: np.ndarray  # [steps, gpus]
-    entries: np.ndarray  # [reaches, steps, gpus] read from the KV cache, in a layer of that reach
-    pairs: np.ndarray  # [reaches, steps, gpus] of a token and an entry that it attends to
 
 
 class CostTable(NamedTuple):
@@ -40,28 +31,20 @@ class CostTable(NamedTuple):
     issue: float = 0.0  # the host takes this long over a step with prompts, while the GPUs work
     reserve: int = 0  # bytes of each GPU that hold neither weights nor KV cache
 
-    def step(self, load: Load) -> np.ndarray:
-        """`[steps, parts, gpus]`."""
-        return part_seconds(self.parts.transpose(2, 0, 1), *(each[..., None, :] for each in load))
+    def step(self, tokens: float, requests: float, entries: Numbers = (), pairs: Numbers = ()) -> np.ndarray:
+        """`[parts, gpus]`, with that load in each attention group. `entries` and `pairs` are as `reached` has them."""
+        return part_seconds(self.parts.transpose(2, 0, 1), tokens, requests, entries, pairs)
 
     def decoding(self, requests: float) -> np.ndarray:
-        """`[parts, gpus]`, with that many requests in each attention group and no context."""
-        return part_seconds(self.parts.transpose(2, 0, 1), requests, requests, (), ())
+        """The same, for requests that decode with no context."""
+        return self.step(requests, requests)
 
     def expert(self, tokens: np.ndarray, layers: slice = slice(None)) -> np.ndarray:
         """The time of each expert from its tokens, both `[..., layers, gpus, slots]`; zero for no tokens."""
         return expert_seconds(self.experts[self.row_of[layers]].transpose(2, 0, 1)[..., None], tokens.astype(float))
 
-    def cpu_expert(self, tokens: int, layer: int) -> float:
-        """One expert, or one GPU's slice of it, on the CPU."""
-        return cpu_seconds(self.cpu[self.row_of[layer]].tolist(), tokens)
-
-    @property
-    def has_cpu(self) -> bool:
-        return not np.isnan(self.cpu).any()
-
     def check_cpu(self) -> None:
-        if not self.has_cpu:
+        if np.isnan(self.cpu).any():
             raise Infeasible(
                 "Experts cannot run on a CPU of unknown speed. Give `hardware.host` with its `flops`, or "
                 "`costs.cpu_expert`."

@@ -54,9 +54,8 @@ def draw_up(system: System, placed: np.ndarray, places: int, longest: float, bat
         return _split(system, placed, relay, longest, kv_wanted)
     if ledger.offloads or not system.rebalance or system.units == 1:
         return ledger
-    return _split(
-        system, placed, places * system.model.expert_bytes.max() / system.parallel.experts, longest, kv_wanted
-    )
+    one_layer = places * system.model.expert_bytes.max() / system.parallel.experts
+    return _split(system, placed, one_layer, longest, kv_wanted)
 
 
 def if_resident(system: System, longest: float = 0.0, redundant: int = 0) -> Ledger | None:
@@ -119,7 +118,7 @@ def _split(system: System, placed: np.ndarray, staging: float, kv_least: float, 
 
 def _draft_bytes(system: System) -> float:
     """One more layer like the last, which stays resident."""
-    if not (system.speculation and system.hardware.gpu):
+    if not (system.speculation and system.is_last_stage and system.hardware.gpu):
         return 0.0
     model, split = system.model, system.parallel.attention
     shared = sum(each.bytes / min(split, each.parts) for each in model.stack[-1].weights)

@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError, field_validator, model_serializer, 
 from moesim import units
 from moesim.errors import InputError
 from moesim.system.layers import PLAIN_OPERATIONS, Attention, Bits, FeedForward, Layer, Mixer, Reach, Weights
-from moesim.system.sources import model_fields
+from moesim.system.readers.sources import model_fields
 from moesim.system.spec import Count, Size, Spec, Whole
 
 MAX_LAYERS = 4096

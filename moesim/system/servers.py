@@ -7,7 +7,6 @@ from moesim.errors import Infeasible, InputError
 from moesim.system.deployment import Pool, Workload
 from moesim.system.model import Model
 from moesim.system.system import System
-from moesim.system.topology import Topology
 
 _ONLY_THE_FIRST = {"step": 0.0, "request": 0.0}  # stage schedules a step
 _SAME_IN_EACH_STAGE = (
@@ -17,22 +16,23 @@ _SAME_IN_EACH_STAGE = (
 
 
 @dataclass(frozen=True)
-class Share:
+class StageSite:
     """One stage's GPUs and MoE layers, as the whole system numbers them."""
 
     system: System
     gpus: range
     layers: range
-    whole: Topology
+    whole: System
+    before: range = range(0)  # the GPUs of the stage that hands it each step
 
 
 @dataclass(frozen=True)
 class Site:
-    """One server."""
+    """One server's place in the system."""
 
     pool: Pool
     pool_number: int
-    stages: list[Share]
+    stages: list[StageSite]
 
     def workload(self, whole: Workload) -> Workload:
         """With its own limits on a batch."""
@@ -74,7 +74,7 @@ def _sizes(pools: tuple[Pool, ...], gpus: int) -> list[int]:
     return [pool.gpus or left // unnamed for pool in pools]
 
 
-def _stages(whole: System, pool: Pool, gpus: range) -> list[Share]:
+def _stages(whole: System, pool: Pool, gpus: range) -> list[StageSite]:
     def on(gpus: range, **changes: object) -> System:
         links = whole.topology.part(gpus)
         own = {"parallel": pool.parallel, "budget": pool.budget, "role": pool.role, "pools": ()} | changes
@@ -82,10 +82,10 @@ def _stages(whole: System, pool: Pool, gpus: range) -> list[Share]:
 
     server, count, layers = on(gpus), pool.parallel.pipeline, whole.model.layers
     if count == 1:
-        return [Share(server, gpus, range(layers), whole.topology)]
+        return [StageSite(server, gpus, range(layers), whole)]
     if count > layers:
         raise Infeasible(f"parallel.pipeline is {count}, but the model has only {layers} MoE layers.")
-    shares, size = [], len(gpus) // count
+    stages, size = list[StageSite](), len(gpus) // count
     for index, ends in enumerate(pairwise(layers * stage // count for stage in range(count + 1))):
         own, span = gpus[index * size : (index + 1) * size], range(*ends)
         system = on(
@@ -93,10 +93,10 @@ def _stages(whole: System, pool: Pool, gpus: range) -> list[Share]:
             model=_layers_of(whole.model, span),
             parallel=pool.parallel.model_copy(update={"pipeline": 1}),
             engine=whole.engine.model_copy(update=_ONLY_THE_FIRST if index else {}),
-            speculation=whole.speculation if index == count - 1 else None,  # the last drafts
+            is_last_stage=index == count - 1,
         )
-        shares.append(Share(system, own, span, whole.topology))
-    return shares
+        stages.append(StageSite(system, own, span, whole, stages[-1].gpus if stages else range(0)))
+    return stages
 
 
 def _layers_of(model: Model, layers: range) -> Model:

@@ -40,6 +40,7 @@ class System:
     kv: Kv = field(default_factory=Kv)
     links: Topology | None = None  # if these GPUs are part of a larger machine
     role: str = "both"  # of the server that they are
+    is_last_stage: bool = True  # of that server. Every stage verifies drafts, and the last makes them
 
     def __post_init__(self) -> None:
         stages = self.parallel.pipeline
@@ -67,6 +68,16 @@ class System:
     def groups(self) -> int:
         """Attention groups. Each request lives in one."""
         return self.gpus // self.parallel.attention
+
+    @property
+    def drafts(self) -> int:
+        """The tokens that a decode step verifies beside each request's own."""
+        return self.speculation.drafts if self.speculation else 0
+
+    @property
+    def accepted(self) -> float:
+        """The mean tokens that a decode step yields for each request."""
+        return self.speculation.accepted if self.speculation else 1
 
     @property
     def has_all_to_all(self) -> bool:
@@ -109,9 +120,8 @@ class System:
     @cached_property
     def costs(self) -> CostTable:
         if self.hardware.gpu:
-            drafts = self.speculation.drafts if self.speculation else 0
             engine = self.engine.model_copy(update={"tuned": self.serving.tuned})
-            table = Roofline(self.model, self.hardware, self.parallel, engine, drafts).table()
+            table = Roofline(self.model, self.hardware, self.parallel, engine, self.drafts).table()
         elif self.given:
             table = no_costs(self.model.layers, self.gpus)
         else:

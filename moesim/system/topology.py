@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from moesim.system.hardware import Hardware
+from moesim.system.hardware import Hardware, Host, Link
 
 NO_LINK = -1
 
@@ -44,15 +44,15 @@ class Topology:
         part.node = np.arange(len(gpus)) // part.hardware.gpus
         return part
 
-    def _add(self, kind: str, link: object, owners: np.ndarray) -> np.ndarray:
+    def _add(self, kind: str, link: Link | Host | None, owners: np.ndarray) -> np.ndarray:
         if link is None:
             return np.full(len(owners), NO_LINK)
         first = len(self.kinds)
         for owner in np.repeat(np.arange(owners[-1] + 1), 2).tolist():
             self.kinds.append(kind)
             self.owners.append(owner)
-            self._capacity.append(link.bandwidth)  # type: ignore[attr-defined]
-            self._latency.append(getattr(link, "latency", 0.0))
+            self._capacity.append(link.bandwidth)
+            self._latency.append(link.latency if isinstance(link, Link) else 0.0)
         return first + 2 * owners
 
     def load_route(self, gpu: int) -> list[int]:

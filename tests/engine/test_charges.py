@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from simulating import figures, job, tokens
 
+from moesim.engine.assembly.gpus import forecast_bytes
 from moesim.errors import Infeasible
 from moesim.policies import Cache, Usage, base
 from moesim.scenario import load_scenario
-from moesim.system.offload import forecast_bytes
 
 GRANITE = Path(__file__).parents[2] / "traces" / "granite-chat.safetensors"
 

@@ -9,7 +9,7 @@ from clusters import job, profiled
 from simulating import random_ids
 
 from moesim.engine import Fleet
-from moesim.engine.tally import CAUSES
+from moesim.engine.metrics.counters import CAUSES
 
 OPTIMISED = ("eplb", "time-aware")
 
@@ -64,7 +64,7 @@ def test_time_adds_up_links_are_never_overfull_and_each_request_ends_once(seed):
     assert min(row[f"t_{cause}_s"] for cause in CAUSES) > -1e-12
     assert arrays["link_use"].max() <= 1 + 1e-9
     requests = fleet.requests
-    assert server.scheduler.finished - requests.under_way == 8 and np.isfinite(server.journal.last_token_at).all()
+    assert server.scheduler.finished - requests.under_way == 8 and np.isfinite(server.progress.last_token_at).all()
     assert not server.scheduler.running.any() and not server.scheduler.kv.used.any()
     if not fleet.job.workload.warmup:
         assert np.bincount(arrays["token_requests"]).tolist() == np.bincount(requests.number, requests.decode).tolist()

@@ -5,14 +5,14 @@ import pytest
 import simpy
 
 from moesim.engine.fabric import Fabric
-from moesim.engine.pacer import Pacer
+from moesim.engine.fleet.event_loop import EventLoop
 
 
 def landings(capacity, flows, slow=None):
     """When each flow `(usage, size, start)` lands. `slow` is a time, a link and its speed from then on."""
     env = simpy.Environment()
     fabric = Fabric(env, np.array(capacity), np.zeros(len(capacity)))
-    Pacer(fabric, [])
+    EventLoop(fabric, [])
     events = [fabric.send(*flow) for flow in flows]
     if slow:
         env.run(slow[0])

@@ -7,7 +7,7 @@ import pytest
 from simulating import BY_HAND, figures, job, random_ids, run, tokens
 
 from moesim.engine import Fleet
-from moesim.engine.tally import CAUSES
+from moesim.engine.metrics.counters import CAUSES
 from moesim.errors import Infeasible, InputError
 from moesim.policies import Balancer
 from moesim.trace import Trace
@@ -330,3 +330,35 @@ def test_times_add_up_when_the_warm_up_ends_in_the_middle_of_another_servers_ste
     workload = {"concurrency": 2, "warmup": 1}
     row = figures([tokens(*[0] * 8), tokens(*[0] * 4)], servers=[{"count": 2}], workload=workload, faults=slow, **TWO)
     assert sum(row[f"t_{cause}_s"] for cause in CAUSES) == pytest.approx(row["total_s"]) == pytest.approx(0.021)
+
+
+def test_every_way_to_run_a_loop_that_waits_for_prefill_settles_it_alike():
+    workload = lengths(10, 6, concurrency=40, requests=40, max_batch_tokens=1, start="settled")
+    loop = job([tokens(0)], servers=SPLIT, workload=workload, **TWO)
+    direct, stepped, settled = Fleet(loop), Fleet(loop), Fleet(loop).settle()
+    env, _ = settled.env, list(stepped.routers())
+    for outcome in (direct.run(), stepped.outcome(), settled.run()):
+        assert outcome.figures["ttft_mean_ms"] == pytest.approx(1200 - 15, rel=0.03)
+    assert settled.env is env
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_request_pays_its_overhead_once_a_step_however_many_drafts_a_pipeline_verifies(stages):
+    def seconds(request):
+        sections = {"hardware": {"gpu": "h200-sxm", "gpus": 2}, "costs": None, "budget": {}}
+        sections |= {"engine": {"request": request}, "speculation": {"drafts": 2, "accepted": 3}}
+        return figures([np.zeros((3, 2, 1), int)], parallel={"pipeline": stages}, **sections)["total_s"]
+
+    assert seconds("5 ms") - seconds("0 ms") == pytest.approx(0.005)
+
+
+def test_each_stage_of_a_pipeline_takes_its_own_layers_of_a_placement_file(tmp_path):
+    def placement(table):
+        (path := tmp_path / "map.json").write_text(json.dumps({"physical_to_logical_map": table}))
+        policy, routing = {"placement": str(path)}, [np.zeros((1, 2, 1), int)]
+        return run(routing, policy, parallel={"pipeline": 2}, **TWO).arrays["placement"][:, 0].tolist()
+
+    table = [[0, 1, 2, 3], [3, 2, 1, 0]]
+    assert placement(table) == table
+    with pytest.raises(InputError, match="It needs 2 layers"):
+        placement(table[:1])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from simulating import figures, job, random_ids
 
 from moesim.engine import Fleet, simulate
-from moesim.engine.tally import CAUSES
+from moesim.engine.metrics.counters import CAUSES
 from moesim.errors import Infeasible
 from moesim.policies.base import find, names
 from moesim.trace import Signal, Trace

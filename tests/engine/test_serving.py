@@ -31,9 +31,9 @@ def test_each_wait_at_one_server_follows_lindleys_recursion():
     fleet = Fleet(job([tokens(0, 0)], workload={"arrivals": "140/s", "max_batch": 1}, **ONE))
     fleet.run()
     [server], waits = fleet.servers, [0.0]
-    for gap in np.diff(server.journal.arrived_at):
+    for gap in np.diff(server.progress.arrived_at):
         waits.append(max(waits[-1] + 0.006 - gap, 0))
-    assert server.journal.last_token_at - server.journal.arrived_at - 0.006 == pytest.approx(waits, abs=1e-9)
+    assert server.progress.last_token_at - server.progress.arrived_at - 0.006 == pytest.approx(waits, abs=1e-9)
 
 
 def test_a_long_prompt_is_cut_to_fit_beside_the_decoding_tokens():

@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from simulating import BY_HAND
 
-from moesim.engine.timeline import Span
+from moesim.engine.metrics.timeline import Span
 from moesim.report.launch import expert_location
 from moesim.report.perfetto import trace_events
 from moesim.system.model import Model, load_model

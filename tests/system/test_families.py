@@ -12,8 +12,8 @@ from pytest import approx
 from transformers import CONFIG_MAPPING, PreTrainedModel
 
 from moesim.errors import InputError
-from moesim.system.families import read_config
 from moesim.system.model import Model, load_model
+from moesim.system.readers.families import read_config
 from moesim.system.spec import presets
 from tests.tiny_models import _has_experts
 

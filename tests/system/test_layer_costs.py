@@ -5,6 +5,7 @@ import pytest
 from pytest import approx
 
 from moesim.system.cost_table import DISPATCH, FORECAST, ONCE, ROUTER, SHARED
+from moesim.system.formulas import cpu_seconds
 from tests.simulating import figures, tokens
 from tests.system.test_roofline import costs, expert_ms, parts
 
@@ -104,7 +105,8 @@ def test_experts_of_different_sizes_take_their_own_times_on_the_gpu_and_the_cpu(
     host = {"bandwidth": "100 GB/s", "flops": "1 TFLOP/s", "launch": "7 us"}
     table = costs({"host": host}, {"expert_size": ["4 GB", "2 GB"], "expert_params": 0}, gpus=2, experts=2)
     assert table.expert(np.ones((2, 2, 1), int))[:, 0, 0] == approx([2e-3, 1e-3], rel=1e-4)
-    assert [table.cpu_expert(1, 0), table.cpu_expert(1, 1), table.cpu_expert(100, 1)] == approx([0.02, 0.01, 0.15])
+    first, second = table.cpu[table.row_of]
+    assert [cpu_seconds(first, 1), cpu_seconds(second, 1), cpu_seconds(second, 100)] == approx([0.02, 0.01, 0.15])
     assert table.cpu_launch == approx(7e-6)
 
 

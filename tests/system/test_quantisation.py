@@ -3,8 +3,8 @@ import json
 import pytest
 
 from moesim.errors import InputError
-from moesim.system.families import read_config
 from moesim.system.model import Model, load_model
+from moesim.system.readers.families import read_config
 from moesim.system.spec import presets
 
 CONFIG = presets("models")["deepseek-v2-lite"]["config"]

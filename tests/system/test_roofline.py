@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from moesim.system.cost_table import ONCE, SHARED, Load
+from moesim.system.cost_table import ONCE, SHARED
 from moesim.system.costs import Engine
 from moesim.system.deployment import Parallel
 from moesim.system.hardware import Gpu, Hardware
@@ -33,8 +33,8 @@ def expert_ms(costs, tokens):
 
 def parts(costs, tokens=1, requests=1, entries=0, pairs=0):
     """The seconds of each part on the first GPU, with the same counts for every reach."""
-    attention = np.multiply.outer([entries, pairs], np.ones((len(costs.reaches), 1, 1)))
-    return costs.step(Load(np.array([[tokens]]), np.array([[requests]]), *attention))[0, :, 0]
+    attention = np.multiply.outer([entries, pairs], np.ones(len(costs.reaches)))
+    return costs.step(tokens, requests, *attention)[:, 0]
 
 
 @pytest.mark.parametrize(("tokens", "ms"), [(0, 0), (1, 3), (400, 5), (100_000, 1000)])

@@ -9,7 +9,7 @@ import numpy as np
 
 from moesim.accuracy.execution.device import Device
 from moesim.engine.gpu import Gpu
-from moesim.engine.timeline import DEMAND
+from moesim.engine.metrics.timeline import DEMAND
 
 _NOBODY = -1
 

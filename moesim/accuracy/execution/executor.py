@@ -56,7 +56,7 @@ class RealStage(Stage):
             device.copy(key, key)
         predicts = any(policy.predicts for gpu in self.gpus for policy in gpu.policies)
         self._forecast = shared.forecast if predicts else []
-        self._fired = Fired(self.work.step), np.zeros(self.system.model.experts)  # if every expert is resident
+        self._fired = Fired(self.plan.step), np.zeros(self.system.model.experts)  # if every expert is resident
         self._origin: float | None = None  # of the clock, which starts with the first step
         self._has_stepped = False
 
@@ -75,11 +75,11 @@ class RealStage(Stage):
         return self.has_run
 
     def _forward(self) -> None:
-        step = self.work.step
+        step = self.plan.step
         if self._origin is None:
             self._origin = time.perf_counter() - self.now
         self.lock.wait_for(lambda: False, self.now - self.clock())  # for a request to arrive
-        self.work.plan()
+        self.plan.make()
         self._run(self.shared.head, step.members)
         for layer, matrices in enumerate(self.shared.layers):
             self._run(matrices + self._forecast, step.tokens)
@@ -87,19 +87,19 @@ class RealStage(Stage):
                 self._take_turn(layer, self.copies)
             else:
                 self._run_resident(layer, *self._fired)
-        self.work.add_to_tally()
+        self.plan.add_to_counters()
         self.now = self.clock()
 
     def _take_turn(self, layer: int, copies: CopyThread) -> None:
-        transfer, self.now, self.layer = self.tally.transfer, self.clock(), layer
+        transfer, self.now, self.layer = self.counters.transfer, self.clock(), layer
         self._fire.run()
         for slot, tokens, waited in copies.experts():
             transfer += waited
             self._run([self.device.experts[slot]], tokens)
-        self.tally.transfer = transfer  # in place of the turn's own, which rests on predicted compute
+        self.counters.transfer = transfer  # in place of the turn's own, which rests on predicted compute
 
     def _run_resident(self, layer: int, fired: Fired, seconds: np.ndarray) -> None:
-        self.work.hand_out(layer, 0, fired, seconds)
+        self.plan.hand_out(layer, 0, fired, seconds)
         for key, tokens in zip(fired.keys, fired.tokens, strict=True):
             self._run([self.device.experts[key]], tokens)
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from moesim.accuracy.validation.base import Constant, Predictor, Row
 from moesim.engine.fabric import Fabric
-from moesim.engine.traffic import Traffic, ring_bytes
+from moesim.engine.stage.traffic import Traffic, ring_bytes
 from moesim.system.deployment import Parallel
 from moesim.system.hardware import MAX_GPUS, Hardware
 from moesim.system.model import Model

@@ -14,7 +14,7 @@ from moesim.plan.one_machine.gpu_names import dedicated
 from moesim.plan.one_machine.machine import backend_name
 from moesim.plan.one_machine.quants import find_quant
 from moesim.system.model import load_model
-from moesim.system.sources import is_gguf
+from moesim.system.readers.sources import is_gguf
 from moesim.system.spec import presets
 from moesim.tables import Column, key, read_table
 from moesim.text import json_objects

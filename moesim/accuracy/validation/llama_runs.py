@@ -21,7 +21,7 @@ from moesim.plan.one_machine.quants import COMMON, KV_TYPES, USUAL, Quant, find_
 from moesim.plan.one_machine.speed import MAX_TOKENS, Run
 from moesim.system.llama_cpp import Rig
 from moesim.system.ram import Ram, read_ram
-from moesim.system.sources import is_gguf
+from moesim.system.readers.sources import is_gguf
 from moesim.system.spec import Count, Presets, Whole
 
 _BY_BITS = ("IQ1_M", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "Q6_K", "Q8_0")

@@ -8,7 +8,7 @@ import numpy as np
 
 from moesim.engine import Job
 from moesim.engine.fleet import Fleet
-from moesim.engine.journal import Journal
+from moesim.engine.metrics.progress import Progress
 from moesim.engine.requests import MAX_TOKENS
 from moesim.policies.history import History
 from moesim.scenario.schema import Policy
@@ -102,42 +102,42 @@ def steady(system: System, workload: Workload) -> Steady:
         "start": "settled",
     }
     contexts = (prompt + output / 2, prompt + output / stride / 2)
-    journal = _run(system, Workload.model_validate(dict(workload) | changes), stride=stride, contexts=contexts)
-    tpot, ttfts = _settled_tpot(journal, decode.role) / stride, _settled_ttfts(journal)
-    step = tpot * (system.speculation.accepted if system.speculation else 1)
+    progress = _run(system, Workload.model_validate(dict(workload) | changes), stride=stride, contexts=contexts)
+    tpot, ttfts = _settled_tpot(progress, decode.role) / stride, _settled_ttfts(progress)
+    step = tpot * system.accepted
     overlong = (stride - 1) * step / 2 * (concurrency > decode.count)  # the wait for a decode step to end
     ttfts = np.maximum(ttfts - overlong, ttfts / 2) + system.front_end(prompt, step)
     seconds = ROUNDS * (ttfts.mean() + (output - 1) * tpot) + _DRAIN * output * tpot  # by Little's law
     return Steady(tpot, ttfts, ROUNDS * concurrency * (prompt + output) / seconds)
 
 
-def _settled_tpot(journal: Journal, role: str) -> float:
+def _settled_tpot(progress: Progress, role: str) -> float:
     """A server that does both is settled throughout.
 
     A split fleet is so from when its queues have formed until the last round, whose outputs a settled run cuts short.
     """
-    cut, tokens = journal.requests.under_way, slice(journal.tokens)
-    first_tokens, ends_at = journal.first_token_at[cut:], journal.token_ends[tokens]
+    cut, tokens = progress.requests.under_way, slice(progress.tokens)
+    first_tokens, ends_at = progress.first_token_at[cut:], progress.token_ends[tokens]
     start, end = np.sort(first_tokens)[[len(first_tokens) // 4, -max(cut, 1)]]
     inside = (start < ends_at) & (ends_at <= end)
     return float(
-        journal.token_seconds[tokens].mean(where=inside if role == "decode" and inside.mean() > 0.05 else True)
+        progress.token_seconds[tokens].mean(where=inside if role == "decode" and inside.mean() > 0.05 else True)
     )
 
 
-def _settled_ttfts(journal: Journal) -> np.ndarray:
-    ttfts = (journal.first_token_at - journal.arrived_at)[journal.requests.under_way :]
+def _settled_ttfts(progress: Progress) -> np.ndarray:
+    ttfts = (progress.first_token_at - progress.arrived_at)[progress.requests.under_way :]
     return ttfts[len(ttfts) // 2 :]
 
 
 def opening_ttft(system: System, workload: Workload) -> float:
     """The mean of the benchmark's first round, whose requests all arrive together."""
     changes = {"requests": workload.concurrency, "output_tokens": 1, "start": "together"}
-    journal = _run(system, workload.model_copy(update=changes))
-    return float(np.mean(journal.first_token_at + system.front_end(journal.requests.prompt, 0.0)))
+    progress = _run(system, workload.model_copy(update=changes))
+    return float(np.mean(progress.first_token_at + system.front_end(progress.requests.prompt, 0.0)))
 
 
-def _run(system: System, workload: Workload, **sampling: Any) -> Journal:
+def _run(system: System, workload: Workload, **sampling: Any) -> Progress:
     model, hardware = system.model, system.hardware
     trace = _routing(model.experts, model.top_k, min(model.layers, _LAYERS), **model.router)
     shape = model.model_dump(include=_SHAPE, exclude_none=True)
@@ -151,7 +151,7 @@ def _run(system: System, workload: Workload, **sampling: Any) -> Journal:
     fleet = Fleet(Job(sample, workload, trace, History.profile(trace), choices))
     for _ in fleet.routers():  # to the end, without the figures that `run` would add up
         pass
-    return fleet.journal
+    return fleet.progress
 
 
 @lru_cache(maxsize=32)

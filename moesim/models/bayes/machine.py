@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from moesim.compiled import compiled
 from moesim.engine import Job
-from moesim.engine.cache import ExpertCache
 from moesim.engine.fleet import Fleet
+from moesim.engine.gpu.expert_cache import ExpertCache
 from moesim.errors import InputError, located
 from moesim.models.bayes.gates import Gates
 from moesim.models.capture.layouts import Routing
@@ -44,7 +44,7 @@ class Machine:
     def __init__(self, job: Job) -> None:
         stage = Fleet(job).servers[0].stage
         self.system, self.policy = job.system, job.choices["routing"].make()
-        self.near = np.stack([nodes_holding(stage.work.placement, at, self.system) for at in range(self.layers)])
+        self.near = np.stack([nodes_holding(stage.plan.placement, at, self.system) for at in range(self.layers)])
         self.cache = stage.gpus[0].cache if stage.gpus else None
         if len(stage.gpus) > 1 or (self.cache and (len(self.cache.pools) < self.layers or self.cache.policy._kernel)):
             raise InputError(

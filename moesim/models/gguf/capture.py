@@ -13,10 +13,10 @@ import numpy as np
 from moesim.errors import InputError, located
 from moesim.models.forecast import choose_profile
 from moesim.models.prompts import Prompt, Sampling
-from moesim.system.gguf_header import first_part, read_header
-from moesim.system.gguf_model import read_gguf
 from moesim.system.model import Model
-from moesim.system.tensors import DENSE
+from moesim.system.readers.gguf_header import first_part, read_header
+from moesim.system.readers.gguf_model import read_gguf
+from moesim.system.readers.tensors import DENSE
 from moesim.trace import Provenance, Trace
 from moesim.trace.loops import without_loops
 

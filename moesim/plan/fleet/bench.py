@@ -89,7 +89,7 @@ class Bench:
         gc.collect(1)  # the last run is a cycle that holds large arrays
         try:
             fleet = Fleet(inputs.job(self.scenario(design, **workload), LABEL, 0))
-            if any(part.ledger.offloads for part in fleet.parts):
+            if any(stage.ledger.offloads for stage in fleet.stages):
                 return Figures()
             if steps:
                 return _begun(fleet, steps)
@@ -122,20 +122,20 @@ def prompt_work(layout: Layout) -> float:
 
 def _begun(fleet: Fleet, steps: int) -> Figures:
     """A request that still waits for its first token counts with the wait so far, where that is the longer."""
-    journal, env = fleet.journal, fleet.env
+    progress, env = fleet.progress, fleet.env
     paused = next(each for each in fleet.servers if not each.scheduler.hands_over).between_steps(steps)
-    while journal.unfinished and not paused.processed and env.peek() < inf:
+    while progress.unfinished and not paused.processed and env.peek() < inf:
         env.step()
-    new, now = slice(fleet.requests.under_way, None), float(journal.token_ends[: journal.tokens].max(initial=0))
+    new, now = slice(fleet.requests.under_way, None), float(progress.token_ends[: progress.tokens].max(initial=0))
     if not now:
         return Figures()
-    arrived, first, system = journal.arrived_at[new], journal.first_token_at[new], fleet.job.system
+    arrived, first, system = progress.arrived_at[new], progress.first_token_at[new], fleet.job.system
     waits, ended = np.fmin(first, now) - arrived, np.isfinite(first)
     ttft = float(waits[ended].mean()) if ended.any() else 0.0
     known = waits[ended | ((waits > ttft) & (arrived > 0))]  # a closed loop's later requests are all due at zero
     p99 = float(np.percentile(known, 99)) if len(known) else 0.0
-    tpot = float(journal.token_seconds[: journal.tokens].mean())
-    step = tpot * (system.speculation.accepted if system.speculation else 1)
+    tpot = float(progress.token_seconds[: progress.tokens].mean())
+    step = tpot * system.accepted
     front = float(system.front_end(float(fleet.requests.prompt[-1]), step))
     requests = fleet.job.workload.requests or 0
-    return Figures(journal.tokens / now, tpot, ttft + front, p99 + front, now, requests, whole=False)
+    return Figures(progress.tokens / now, tpot, ttft + front, p99 + front, now, requests, whole=False)

@@ -11,7 +11,7 @@ from moesim.errors import InputError, located
 from moesim.plan.one_machine.quants import BITS, Quant, find_quant, is_codebook, row_bits
 from moesim.system.layers import Layer
 from moesim.system.model import Model, load_model
-from moesim.system.sources import is_gguf
+from moesim.system.readers.sources import is_gguf
 
 _EXACT_GROUPS = ("router", "vectors")  # llama.cpp keeps them in F32
 
@@ -84,8 +84,8 @@ class ModelFile:
 
 
 def read_file(path: Path) -> ModelFile:
-    from moesim.system.gguf_header import first_part, read_header
-    from moesim.system.gguf_model import read_gguf
+    from moesim.system.readers.gguf_header import first_part, read_header
+    from moesim.system.readers.gguf_model import read_gguf
 
     with located(path):
         metadata, tensors = read_header(path)

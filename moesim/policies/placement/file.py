@@ -15,8 +15,8 @@ class FromFile(Placer):
     physical_to_logical_map: list[list[int]] | None = None
 
     def place(self, history: History) -> np.ndarray:
-        system = self.cluster.system
-        model, table = system.model, np.array(self.physical_to_logical_map)
+        system, site = self.cluster.system, self.cluster.site
+        model, table = site.whole.model, np.array(self.physical_to_logical_map)
         if len(table) == model.all_layers:  # SGLang has rows for dense layers too
             table = table[model.moe_layer_ids]
         if len(table) != model.layers or table.shape[1] % system.units:
@@ -24,4 +24,4 @@ class FromFile(Placer):
                 f"{self.path} has {len(table)} layers of {table.shape[1]} slots. "
                 f"It needs {model.layers} layers, each a multiple of {system.units} slots."
             )
-        return table.reshape(model.layers, system.units, -1)
+        return table.reshape(model.layers, system.units, -1)[site.layers]

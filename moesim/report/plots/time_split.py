@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from moesim.engine.tally import CAUSES
+from moesim.engine.metrics.counters import CAUSES
 from moesim.report.plots.canvas import Plot
 from moesim.report.plots.stacks import stacks_by_point
 from moesim.report.ranking import Ranking

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch, PathPatch
 
-from moesim.engine.timeline import Span
+from moesim.engine.metrics.timeline import Span
 from moesim.report.finding import contrast
 from moesim.report.perfetto import LANES
 from moesim.report.plots.canvas import Plot, legend, panels, title

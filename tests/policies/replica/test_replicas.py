@@ -29,7 +29,7 @@ def policy(name, layout, changes=None, nodes=1, **sections):
     made = job(
         [tokens(0)], given(layout, replica=name), experts | (changes or {}), len(layout) // nodes, nodes, **sections
     )
-    return Fleet(made).servers[0].stage.work.counter.replica
+    return Fleet(made).servers[0].stage.plan.counter.replica
 
 
 def gpus(name, layout, experts, homes=None, **options):

@@ -1,0 +1,93 @@
+"""Calls from compiled code to a method that is chosen at run time, whether that is compiled or in Python."""
+
+import ctypes
+from typing import Any, ClassVar
+
+import llvmlite.binding
+import numba
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from moesim.compiled.functions import compiled
+from moesim.compiled.structs import Struct
+
+
+class Hook(Struct):
+    """A method that compiled code calls without knowing it, so that neither is compiled again for the other.
+
+    The method is compiled, and may take one Struct of the kind `takes`; or it is any Python function, which takes
+    nothing. Both return an int or None. What a Python function raises is raised where Python called compiled code.
+    A Hook of None is not `given`, and must not be called.
+
+    A Struct also calls its own methods through Hooks, so that a run compiles only the features that it uses.
+    """
+
+    given: bool
+    _code: int
+    _self: int
+    _answer: int
+    _answered: bool
+
+    def __init__(self, method: Any = None, takes: type[Struct] | None = None) -> None:
+        self.method, self.given = method, method is not None
+        function: Any = getattr(method, "__func__", None)
+        if not numba.extending.is_jitted(function):
+            self._self = id(self)
+            return
+        arguments = tuple(each._numba_type_ for each in (method.__self__, takes) if each is not None)
+        function.compile(arguments)
+        made = function.overloads[arguments]
+        self._code = made.library.get_pointer_to_function(made.fndesc.mangled_name)
+        self._self = method.__self__._address
+
+    @compiled
+    def call(self, argument: Struct) -> int:
+        if self._code:
+            return _call_compiled(self._code, self._self, argument)
+        self._answered = False
+        _call_python(self._self)
+        if not self._answered:
+            raise _Relayed
+        return self._answer
+
+    @compiled
+    def run(self) -> int:
+        return self.call(self)
+
+
+class _Relayed(Exception):
+    """Compiled code can raise only a class. Making this one gives the exception that a Hook's function raised."""
+
+    pending: ClassVar[list[BaseException]] = []
+
+    def __new__(cls) -> Any:
+        raise cls.pending.pop() if cls.pending else KeyboardInterrupt
+
+
+@ctypes.CFUNCTYPE(None, ctypes.py_object)
+def _answer(hook: Hook) -> None:
+    try:
+        hook._answer, hook._answered = hook.method() or 0, True
+    except BaseException as error:
+        _Relayed.pending.append(error)
+
+
+llvmlite.binding.add_symbol("moesim_answer", ctypes.cast(_answer, ctypes.c_void_p).value)
+_call_python = types.ExternalFunction("moesim_answer", types.void(types.intp))
+
+
+@intrinsic
+def _call_compiled(typing: Any, code: Any, owner: Any, argument: Any) -> Any:
+    """In numba's own convention, which passes exceptions on. None comes back as zero."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kinds = (types.voidptr, argument)
+        function = builder.inttoptr(args[0], context.call_conv.get_function_type(types.int64, kinds).as_pointer())
+        values = (builder.inttoptr(args[1], cgutils.voidptr_t), args[2])
+        status, answer = context.call_conv.call_function(builder, function, types.int64, kinds, values)
+        with cgutils.if_unlikely(builder, status.is_error):
+            context.call_conv.return_status_propagate(builder, status)
+        return answer
+
+    return types.int64(code, owner, argument), lower
