@@ -32,6 +32,7 @@ FREEDOM, APART = 0.8, 0.4  # standard deviations of a constant's logarithm, and 
 NARROWER = {"read": 0.08}  # no kernel reads faster than the data sheet says
 UNITS = {"launch": ("us", 1e-6), "token": ("us", 1e-6), "handoff": ("us", 1e-6), "staging": ("GB/s", 1e9)}
 UNITS |= dict.fromkeys(["core_token", *CORE], ("GFLOP/s", 1e9))
+BANDS = {"pp": "prompt_band", "tg": "generation_band"}
 HEADER = "# Written by benchmarks/llama_cpp.py. docs/findings/accuracy.md gives the rows, and the errors.\n"
 
 
@@ -107,21 +108,29 @@ class Rows:
         return Measured(test=self.test[row], setup=self.setups[row], seconds=self.measured[row], usual=usual.tolist())
 
 
+def held_out_errors(rows: Rows) -> pd.DataFrame:
+    """With the `band` that the other machines' errors give each row, and whether it `held`, both in percent."""
+    errors = rows.left_out()
+    # Of a machine's many pairs of runs, one for each row is kept, so that no machine outweighs its rows.
+    pairs = errors[errors["known"] != "no run"].sample(frac=1, random_state=0).drop_duplicates("row")
+    errors = pd.concat([errors[errors["known"] != "any one run"], pairs.assign(known="any one run")], ignore_index=True)
+    errors["kind"] = errors["test"].map(BANDS).where(errors["known"] == "no run", "fitted_band")
+    reach = {rig: bands(errors[errors["rig"] != rig]) for rig in set(errors["rig"])}
+    width = errors["spread"] * [reach[each.rig][each.kind] for each in errors.itertuples()]
+    return errors.assign(held=100.0 * (errors["miss"].abs() <= width), band=100 * np.expm1(width))
+
+
 def bands(errors: pd.DataFrame) -> dict[str, float]:
-    band = np.where(errors["known"] == "no run", errors["test"].map({"pp": "prompt", "tg": "generation"}), "fitted")
-    return (errors["miss"].abs() / errors["spread"]).groupby(band + "_band").quantile(0.8).to_dict()
+    """The standard deviations that hold 80% of each kind of error."""
+    return (errors["miss"].abs() / errors["spread"]).groupby(errors["kind"]).quantile(0.8).to_dict()
 
 
 def summary(errors: pd.DataFrame, by: list[str]) -> pd.DataFrame:
     errors = errors.assign(error=100 * np.expm1(errors["miss"]), size=lambda table: table["error"].abs())
-    columns = {
-        "median": ("size", "median"),
-        "mean": ("size", "mean"),
-        "worst": ("size", "max"),
-        "bias": ("error", "median"),
-    }
     counts = {"machines": ("rig", "nunique"), "rows": ("row", "nunique")}
-    return errors.groupby(by).agg(**counts, **columns, in_band=("held", "mean"), band=("band", "median")).round(1)
+    sizes = {"median": ("size", "median"), "mean": ("size", "mean"), "worst": ("size", "max")}
+    others = {"bias": ("error", "median"), "in_band": ("held", "mean"), "band": ("band", "median")}
+    return errors.groupby(by).agg(**counts, **sizes, **others).round(1)
 
 
 def preset(name: str, figures: dict[str, float], extra: str, source: str) -> str:
@@ -133,50 +142,34 @@ def preset(name: str, figures: dict[str, float], extra: str, source: str) -> str
     return textwrap.fill(text, 120, subsequent_indent="  ").replace("~", " ")
 
 
+def write_presets(rows: Rows, reach: dict[str, float]) -> None:
+    (gpu, cpu), entries = rows.constants(rows.fit(np.ones(len(rows.rig), bool))), []
+
+    def source(used: np.ndarray) -> str:
+        return f"Measured: fitted to public runs of llama-bench from {len(set(rows.rig[used]))} of the machines."
+
+    for index, name in enumerate(BACKENDS):
+        figures, pipelines = {field: each[index] for field, each in gpu.items()}, name in ("cuda", "rocm")
+        used = (rows.backend == index) & (rows.work.read > 0)
+        entries.append(preset(name, figures | reach, "pipelines:~true, " * pipelines, source(used)))
+    rest = " Attention is from one AMD EPYC. Assumed: core_batch."
+    entries.append(preset("cpu", cpu | reach, "", source(rows.work.ram_read > 0) + rest))
+    Path(str(files("moesim.system") / "presets/backends.yaml")).write_text(HEADER + "\n" + "\n\n".join(entries) + "\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=Path)
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    rows = Rows(options.rows)
-    errors = rows.left_out()
-    # Of a machine's many pairs of runs, one for each row is kept, so that no machine outweighs its rows.
-    pairs = errors[errors["known"] != "no run"].sample(frac=1, random_state=0).drop_duplicates("row")
-    errors = pd.concat([errors[errors["known"] != "any one run"], pairs.assign(known="any one run")], ignore_index=True)
-    for rig, own in errors.groupby("rig"):
-        reach = bands(errors[errors["rig"] != rig])
-        names = np.where(own["known"] == "no run", own["test"].map({"pp": "prompt", "tg": "generation"}), "fitted")
-        width = own["spread"] * [reach[f"{name}_band"] for name in names]
-        errors.loc[own.index, ["held", "band"]] = np.column_stack(
-            [100.0 * (own["miss"].abs() <= width), 100 * np.expm1(width)]
-        )
+    errors = held_out_errors(rows := Rows(options.rows))
     offloaded = np.where(rows.work.ram_read + rows.work.copy > 0, "experts in RAM", "all on the GPU")
     errors = errors.assign(place=offloaded[errors["row"]], backend=rows.table["backend"].to_numpy()[errors["row"]])
-    unknown = errors[errors["known"] == "no run"]
-    tables = [
-        (errors, ["known"]),
-        (errors, ["known", "test"]),
-        (unknown, ["test", "place"]),
-        (unknown, ["test", "backend"]),
-    ]
-    print(*(summary(*each).to_string() for each in tables), sep="\n\n")
+    tables = [summary(errors, by) for by in (["known"], ["known", "test"])]
+    tables += [summary(errors[errors["known"] == "no run"], ["test", by]) for by in ("place", "backend")]
+    print(*(each.to_string() for each in tables), sep="\n\n")
     if options.write:
-        (gpu, cpu), reach = rows.constants(rows.fit(np.ones(len(rows.rig), bool))), bands(errors)
-        source = "Measured: fitted to public runs of llama-bench from {} of the machines."
-        entries = [
-            preset(
-                name,
-                {field: each[index] for field, each in gpu.items()} | reach,
-                "pipelines:~true, " * (name in ("cuda", "rocm")),
-                source.format(len(set(rows.rig[(rows.backend == index) & (rows.work.read > 0)]))),
-            )
-            for index, name in enumerate(BACKENDS)
-        ]
-        rest = " Attention is from one AMD EPYC. Assumed: core_batch."
-        entries.append(preset("cpu", cpu | reach, "", source.format(len(set(rows.rig[rows.work.ram_read > 0]))) + rest))
-        Path(str(files("moesim.system") / "presets" / "backends.yaml")).write_text(
-            "\n".join([HEADER, "\n\n".join(entries), ""])
-        )
+        write_presets(rows, bands(errors))
 
 
 if __name__ == "__main__":

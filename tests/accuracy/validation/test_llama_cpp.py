@@ -1,5 +1,7 @@
 import json
+import runpy
 import subprocess
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -146,6 +148,17 @@ def test_the_output_of_the_installed_llama_bench_is_read(llama_cpp, tiny_gguf, s
     printed = subprocess.run([llama_cpp / "llama-bench", *options], capture_output=True, text=True, check=True).stdout
     [fit] = fit_files([saved(printed, f"bench.{form}")], given={"model": tiny_gguf} if form == "md" else {})
     assert fit.validation.table["test"].tolist() == ["pp", "tg"] and fit.validation.errors().abs().max() < 5
+
+
+@pytest.mark.parametrize("script", ["llama_cpp", "llama_cpp_engine"])
+def test_the_scripts_that_fit_the_presets_give_an_error_for_each_test(saved, monkeypatch, capsys, script):
+    machines = [{"rig": gpu, "gpu": gpu, "backend": "CUDA"} for gpu in ("rtx-3090", "rtx-4090")]
+    runs = [{"test": test, "depth": depth} for test in ("pp", "tg") for depth in (0, 4096)]
+    rows = pd.DataFrame([ROW | machine | run for machine in machines for run in runs])
+    path = saved(rows.assign(measured_tokens_per_s=validate(saved(rows)).table[PREDICTED].to_numpy()))
+    monkeypatch.setattr("sys.argv", [script, str(path)])
+    runpy.run_path(Path(__file__).parents[3] / "benchmarks" / f"{script}.py", run_name="__main__")
+    assert {"pp", "tg", "median"} <= set(capsys.readouterr().out.split())
 
 
 def test_every_public_run_gets_an_answer(shared_data):
