@@ -93,8 +93,6 @@ def time_scale(*sizes: str) -> None:
                 with Path(folder, name).open("wb") as file:
                     write(file, requests)
                 _measure(tokens, folder, "import", name, "-o", "trace.safetensors", "--force")
-                if name.endswith(".npy"):
-                    _measure(tokens, folder, "inspect", name, "--force")
                 Path(folder, name).unlink()
             _measure(tokens, folder, "inspect", "trace.safetensors", "--force")
             _measure(tokens, folder, "export", "trace.safetensors", "-o", "trace.parquet")

@@ -50,11 +50,6 @@ def size(value: object) -> int:
     return count
 
 
-def rate(value: object) -> float:
-    """Bytes a second."""
-    return parse(value, RATES, "25 GB/s")
-
-
 def seconds(value: object) -> float:
     return parse(value, TIMES, "5 us")
 

@@ -4,6 +4,10 @@ from moesim import units
 from moesim.errors import InputError
 
 
+def rate(text):
+    return units.parse(text, units.RATES, "25 GB/s")
+
+
 @pytest.mark.parametrize(
     ("read", "text", "value"),
     [
@@ -12,8 +16,8 @@ from moesim.errors import InputError
         (units.size, "1 GiB", 2**30),
         (units.size, "8 Gb", 1e9),
         (units.size, "1e9 B", 1e9),
-        (units.rate, "400 Gb/s", 50e9),
-        (units.rate, "400 Gbps", 50e9),
+        (rate, "400 Gb/s", 50e9),
+        (rate, "400 Gbps", 50e9),
         (units.seconds, "5us", 5e-6),
         (units.seconds, "5 µs", 5e-6),
         (units.seconds, "5\u00a0μs", 5e-6),

@@ -32,7 +32,7 @@ _UNIT_OF = {  # by the key of a column's name, the most telling first
 }
 # Dates that cannot be misread though their year is last: 16.11.2023, 16 Nov 2023, Thu, Nov 16, 2023
 _YEAR_LAST = (
-    r"(\d\d?\.\d\d?\.|([A-Za-z]{3},? )?(\d\d?[ -][A-Za-z]{3,9}|[A-Za-z]{3,9} \d\d?),?[ -])\d{4}"
+    r"(\d\d?\.(0?\d|1[0-2])\.|([A-Za-z]{3},? )?(\d\d?[ -][A-Za-z]{3,9}|[A-Za-z]{3,9} \d\d?),?[ -])\d{4}"
     r",? [\d:.]+( [AP]M| UTC| GMT| [-+]\d{4})?"
 )
 _BLOCK_TOKENS = (512, *(2**power for power in range(15)))  # Mooncake's first

@@ -19,6 +19,7 @@ Place = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
 _PLAIN = {_TAG + kind for kind in ("null", "bool", "int", "float", "str", "seq", "map")}
 _TAB_AFTER_TEXT = re.compile(r"(?<=\S) *\t[ \t]*")  # YAML allows it, and ruamel.yaml does not
+_TOO_MANY = f"with aliases expanded, this is past the limit of {MAX_VALUES:,} values."
 _TOO_DEEP = f"the nesting is past the limit of {MAX_DEPTH} levels. Flatten it."
 
 
@@ -42,6 +43,8 @@ def read_document(path: Path) -> Document:
 
 def parse_document(text: str, name: str) -> Document:
     document, yaml = Document(name), YAML(typ="safe", pure=True)
+    if sum(map(text.count, (",", ": ", "- "))) > 2 * MAX_VALUES:  # parsing them would take many seconds
+        raise InputError(f"{name}: {_TOO_MANY}")
     try:
         roots = [root for root in yaml.compose_all(_TAB_AFTER_TEXT.sub(" ", text)) if root.tag != _TAG + "null"]
         if len(roots) > 1:
@@ -57,7 +60,7 @@ def parse_document(text: str, name: str) -> Document:
         mend = "Indent with spaces, close every bracket, or quote text that starts with a symbol."
         line = error.problem_mark.line + 1
         raise InputError(f"{name}, line {line}: this is not YAML: {error.problem}. {mend}") from error
-    except (YAMLError, ValueError, KeyError) as error:  # a control character, or a value that is not what it seems
+    except (YAMLError, ValueError, LookupError) as error:  # a control character, or a value that belies its tag
         raise InputError(f"{name}: this is not YAML: {str(error).splitlines()[0]}. Remove or quote it.") from error
     return document
 
@@ -67,7 +70,7 @@ def _check(node: Node, place: Place, document: Document) -> None:
     if len(place) > MAX_DEPTH:
         raise InputError(f"{document.where(place)}: {_TOO_DEEP}")
     if len(document.lines) > MAX_VALUES:
-        raise InputError(f"{document.name}: with aliases expanded, this is past the limit of {MAX_VALUES:,} values.")
+        raise InputError(f"{document.name}: {_TOO_MANY}")
     if node.tag == _TAG + "timestamp":
         node.tag = _TAG + "str"
     if node.tag not in _PLAIN:

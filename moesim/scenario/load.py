@@ -107,6 +107,7 @@ class _Loader:
         return Comparison(self.document.name, runs[0].scenario.title, written, runs, self.inputs, self.folder)
 
     def _written(self) -> dict[str, Any]:
+        """The scenario with its overrides, and with `policies`, `sweep` and `seeds` in the forms that make runs."""
         written = {key: value for key, value in restored(self.document.value, self.folder).items() if value is not None}
         written.setdefault("policies", {"lru": {}})
         for section in ("policies", "sweep"):
@@ -115,20 +116,7 @@ class _Loader:
         written["policies"] = {label: {} if each is None else each for label, each in written["policies"].items()}
         written = absolute_paths(written, (), self.folder)
         for key, value in self.overrides.items():
-            place = split_key(key, written)
-            self.origins[place] = f"--set {key}"
-            if isinstance(written.get("sweep"), dict):  # else the sweep would undo the override
-                kept = {
-                    swept: each for swept, each in written["sweep"].items() if not f"{swept}.".startswith(f"{key}.")
-                }
-                written = written | {"sweep": kept}
-            value = absolute_paths(value, place, Path.cwd(), self.folder)
-            if any(key.startswith(f"{swept}.") for swept in written.get("sweep") or {}):  # it goes on every point
-                place, value = ("sweep", key), [value]
-            with self._at(place):
-                for each in matching(place, written) if "*" in place else [place]:
-                    written = with_key(written, each, value)
-            written.pop({"seed": "seeds", "seeds": "seed"}.get(key, ""), None)
+            written = self._overridden(written, key, value)
         if "seed" in written:
             if "seeds" in written or type(written["seed"]) is not int or written["seed"] < 0:
                 raise self._error(("seed",), "Give one whole number, not negative; or a list under `seeds`, not both.")
@@ -141,6 +129,21 @@ class _Loader:
                 raise self._error(("sweep", key), "Give a dotted key and a list, such as `budget.experts: [25%, 50%]`.")
             if key.split(".")[0] in ("seed", "seeds", "sweep") or key == "policies":
                 raise self._error(("sweep", key), "This cannot be swept. List seeds under `seeds`.")
+        return written
+
+    def _overridden(self, written: dict[str, Any], key: str, value: Any) -> dict[str, Any]:
+        place = split_key(key, written)
+        self.origins[place] = f"--set {key}"
+        if isinstance(written.get("sweep"), dict):  # else the sweep would undo the override
+            kept = {swept: each for swept, each in written["sweep"].items() if not f"{swept}.".startswith(f"{key}.")}
+            written = written | {"sweep": kept}
+        value = absolute_paths(value, place, Path.cwd(), self.folder)
+        if any(key.startswith(f"{swept}.") for swept in written.get("sweep") or {}):  # it goes on every point
+            place, value = ("sweep", key), [value]
+        with self._at(place):
+            for each in matching(place, written) if "*" in place else [place]:
+                written = with_key(written, each, value)
+        written.pop({"seed": "seeds", "seeds": "seed"}.get(key, ""), None)
         return written
 
     def _changed(self, written: dict[str, Any], changes: dict[str, Any], origin: Place) -> dict[str, Any]:

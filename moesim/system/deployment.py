@@ -49,7 +49,7 @@ class Parallel(Spec):
 
 def _check_amount(value: Any) -> int | str:
     text = str(value).strip()
-    if text.isdecimal():
+    if text.isdecimal() and int(text) < 2**31:
         return int(text)
     if isinstance(value, int | float):
         raise InputError(f"'{value}' is not a number of slots. Write slots (64), a share ('50%') or a size ('8 GiB').")

@@ -50,18 +50,17 @@ def without_loops(trace: Trace) -> tuple[Trace, str]:
         before_loop(trace.ids[first:end], None if trace.token_ids is None else trace.token_ids[first:end])
         for first, end in zip(firsts, trace.bounds[1:], strict=True)
     ]
-    if not (note := loops_note(lengths, kept)):
-        return trace, note
+    if (kept == lengths).all():
+        return trace, ""
     keep = np.arange(trace.tokens) < np.repeat(trace.bounds[:-1] + kept, lengths)
     token_ids, weights = (None if array is None else array[keep] for array in (trace.token_ids, trace.weights))
     bounds = np.append(0, kept.cumsum())
-    return replace(trace, ids=trace.ids[keep], bounds=bounds, token_ids=token_ids, weights=weights), note
+    cut = replace(trace, ids=trace.ids[keep], bounds=bounds, token_ids=token_ids, weights=weights)
+    return cut, _note(lengths, kept)
 
 
-def loops_note(lengths: np.ndarray, kept: np.ndarray) -> str:
-    """What was cut from requests of these lengths. Empty if nothing was."""
-    if not len(cut := np.flatnonzero(kept < lengths)):
-        return ""
+def _note(lengths: np.ndarray, kept: np.ndarray) -> str:
+    cut = np.flatnonzero(kept < lengths)
     places = ", ".join(f"request {each} at token {kept[each]:,} of {lengths[each]:,}" for each in cut[:5])
     return (
         f"Cut {(lengths - kept).sum():,} tokens from {len(cut):,} request{'s' * (len(cut) > 1)} that ended in a loop, "

@@ -93,6 +93,7 @@ def test_the_output_gives_the_span_and_the_rate_as_played(tmp_path):
     ("text", "cause"),
     [
         (AZURE + "01/02/2024 10:00,4,4\n", "line 2: the time must be"),
+        (two("11.12.2023 23:59", "11.13.2023 00:01"), "line 2: the time must be"),
         (two("2023-11-05 01:59:00 PDT", "2023-11-05 01:01:00 PST"), "line 2: the time must be"),
         (MOONCAKE + "0,4,4\n1,-4,4\n", "line 3: a length is negative"),
         (two("0 s", "1 s"), "line 2: '0 s' in 'TIMESTAMP' is not a number"),
@@ -102,6 +103,7 @@ def test_the_output_gives_the_span_and_the_rate_as_played(tmp_path):
     ],
     ids=[
         "day or month",
+        "month first",
         "two named zones",
         "negative",
         "units in cells",

@@ -69,6 +69,7 @@ DIRECT = {
     "a line a layer": lines({"layer": la, "experts": BY_LAYER[la].tolist()} for la in range(L)),
     "records inside": {"n": 1, "records": [{"step": t, "layer": la, "expert": x} for t, la, e in CELLS for x in e]},
     "objects for slots": [[[{"expert": x, "weight": 0.1} for x in e] for e in token] for token in REAL.tolist()],
+    "objects of an id alone": [[[{"expert": x} for x in e] for e in token] for token in REAL.tolist()],
     "ids with weights": [[[[x, 0.1] for x in e] for e in token] for token in REAL.tolist()],
     "weights by id": [[{str(x): 0.1 for x in e} for e in token] for token in REAL.tolist()],
     "beside predictions": {"predicted_experts": keyed(BY_LAYER[::-1]), "selected_experts": keyed(BY_LAYER)},
@@ -233,6 +234,18 @@ def test_other_containers(run):
     torch = pytest.importorskip("torch")
     torch.save({la: torch.tensor(BY_LAYER[la]) for la in range(L)}, file := io.BytesIO())
     holds(run(file.getvalue(), name="dump.bin"), (0, T), ids=REAL)
+
+
+def test_an_exported_table_imports_as_the_trace_that_it_was(run, cli):
+    pytest.importorskip("pyarrow")
+    records = [
+        {"request": t // 12, "phase": int(t % 12 > 2), "pos": t % 12, "layer": la, "ids": e, "weights": WEIGHTS}
+        for t, la, e in CELLS
+    ]
+    run(lines(records))
+    cli("trace", "export", "out", "-o", "out.parquet")
+    holds(outcome := run(Path("out.parquet").read_bytes(), name="dump.parquet"), (0, 12, T), [3, 3], REAL)
+    assert outcome.trace.weights[5, 7].tolist() == [102, 71, 51, 31]
 
 
 @pytest.mark.parametrize(
