@@ -71,7 +71,7 @@ def _parts(hardware: Hardware, engine: Any) -> Iterator[tuple[str, Preset]]:
         "PCIe link": not hardware.unified and hardware.pcie,
         "PCIe switch": hardware.pcie_switch,
         "NVLink": hardware.gpus > 1 and hardware.nvlink,
-        "Network": hardware.nodes > 1 and hardware.network,
+        "Network": hardware.count > hardware.domain and hardware.network,
         "Host": not hardware.unified and hardware.host,
         "Disk": hardware.disk,
     }
@@ -91,12 +91,12 @@ def _origin(part: Preset) -> str:
 def _errors(scenario: dict[str, Any], hardware: Hardware) -> Iterator[str]:
     system = _system(scenario, hardware)
     # Whether experts must be off the GPUs is judged without the KV cache or replicas.
-    if any(if_resident(share.system) is None for site in sites_of(system) for share in site.stages):
+    if any(if_resident(stage.system) is None for site in sites_of(system) for stage in site.stages):
         yield f"{_OFFLOAD} {_OVERHEAD}"
     else:
         yield " ".join(nearest_errors(system))
     yield _KERNELS
-    if hardware.nodes > 1:
+    if hardware.count > hardware.domain:
         yield _CLUSTER
     if hardware.gpus > 1 and not hardware.nvlink:
         yield _PCIE

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from moesim.errors import Infeasible, InputError
-from moesim.system.deployment import Pool, Workload
+from moesim.system.deployment import Budget, Pool, Workload, amount_bytes
 from moesim.system.model import Model
 from moesim.system.system import System
 
-_ONLY_THE_FIRST = {"step": 0.0, "request": 0.0}  # stage schedules a step
+_UNSCHEDULED = {"step": 0.0, "request": 0.0}  # only the first stage schedules a step
 _SAME_IN_EACH_STAGE = (
     *("name", "family", "experts", "top_k", "groups", "top_groups", "hidden", "integer_weights"),
     *("expert_params", "expert_matrices", "expert_hidden", "bits", "expert_bits", "embedding_bits", "head_bits"),
@@ -92,11 +92,18 @@ def _stages(whole: System, pool: Pool, gpus: range) -> list[StageSite]:
             own,
             model=_layers_of(whole.model, span),
             parallel=pool.parallel.model_copy(update={"pipeline": 1}),
-            engine=whole.engine.model_copy(update=_ONLY_THE_FIRST if index else {}),
+            budget=_in_bytes(pool.budget, whole.model),
+            engine=whole.engine.model_copy(update=_UNSCHEDULED if index else {}),
             is_last_stage=index == count - 1,
         )
         stages.append(StageSite(system, own, span, whole, stages[-1].gpus if stages else range(0)))
     return stages
+
+
+def _in_bytes(budget: Budget, model: Model) -> Budget:
+    """A share is of the whole model's experts, and a stage's own model has only some."""
+    amounts = {key: amount for key in ("experts", "host") if (amount := getattr(budget, key)) is not None}
+    return budget.model_copy(update={key: f"{amount_bytes(amount, model)} B" for key, amount in amounts.items()})
 
 
 def _layers_of(model: Model, layers: range) -> Model:

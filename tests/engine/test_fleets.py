@@ -362,3 +362,21 @@ def test_each_stage_of_a_pipeline_takes_its_own_layers_of_a_placement_file(tmp_p
     assert placement(table) == table
     with pytest.raises(InputError, match="It needs 2 layers"):
         placement(table[:1])
+
+
+def offloading_pipeline(stages, budget, **hardware):
+    """Two layers of 400 MB on two GPUs."""
+    hardware |= BY_HAND["hardware"] | TWO["hardware"]
+    return Fleet(job([np.zeros((1, 2, 1), int)], hardware=hardware, budget=budget, parallel={"pipeline": stages}))
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_budget_is_a_share_of_the_whole_models_experts_in_a_pipeline_too(stages):
+    fleet = offloading_pipeline(stages, {"experts": "25%", "host": "100%"})
+    assert [gpu.world.slots for stage in fleet.stages for gpu in stage.gpus] == [2, 2]
+
+
+@pytest.mark.parametrize("hardware", [{}, {"disk": {"bandwidth": "1 GB/s"}}])
+def test_the_stages_on_a_node_share_its_ram(hardware):
+    with pytest.raises(Infeasible, match="500 MB of RAM for the experts of several servers or stages"):
+        offloading_pipeline(2, {"experts": 1, "host": "500 MB"}, **hardware)

@@ -24,6 +24,7 @@ def test_the_known_error_is_that_of_the_kind_of_scenario():
     assert "Whole servers" in node and "Offloading:" not in node and "DeepEP" not in node
     assert "Offloading:" in said(hardware="dgx-h100", budget={"experts": "10%"})
     assert "DeepEP's dispatch" in said(hardware={"preset": "dgx-h100", "nodes": 2})
+    assert "DeepEP's dispatch" not in said(hardware={"gpu": "gb200", "gpus": 4, "nodes": 2})  # NVLink joins them
 
 
 def test_a_server_outside_what_was_validated_says_so_with_the_error_of_the_nearest_rows():

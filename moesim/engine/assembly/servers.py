@@ -1,6 +1,5 @@
 """Puts each server together: its stages' memory, then its KV cache and scheduler, and then the stages."""
 
-from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -13,9 +12,12 @@ from moesim.engine.server import Server
 from moesim.engine.server.kv_cache import KvCache
 from moesim.engine.server.prefix_cache import PrefixCache, blocks_of
 from moesim.engine.server.scheduler import Scheduler
+from moesim.engine.stage import Stage
 from moesim.errors import Infeasible, located
+from moesim.system.ledger import host_room
 from moesim.system.servers import Site, StageSite
 from moesim.trace import Trace
+from moesim.units import format_size
 
 
 class ServerBuilder:
@@ -27,9 +29,8 @@ class ServerBuilder:
 
     def build_all(self) -> list[Server]:
         servers = [self._build(site) for site in self.sites]
-        hosts = {gpu.host for server in servers for stage in server.stages for gpu in stage.gpus}
-        if any(count > 1 for count in Counter(host.node for host in hosts if host.pages).values()):
-            raise Infeasible("Several servers or stages would read experts from one disk. Give the host more RAM.")
+        for node in range(self.job.system.hardware.nodes):
+            _check_host(node, [stage for server in servers for stage in server.stages if stage.gpus])
         return servers
 
     def _build(self, site: Site) -> Server:
@@ -90,3 +91,21 @@ def _check_pipeline(job: Job, builders: list[StageBuilder]) -> None:
         for kind, policy in each.policies.items():
             if policy.signals() or (policy.bound and each.foresees) or getattr(policy, "holds_back", False):
                 raise Infeasible(f"{kind} `{policy.name}` needs a step's layers together. Remove `parallel.pipeline`.")
+
+
+def _check_host(node: int, offloading: list[Stage]) -> None:
+    """Each stage has seen to its own experts. Those that share a node need RAM for one copy of all of theirs."""
+    stages = [stage for stage in offloading if node in stage.system.topology.host]
+    if len(stages) < 2:
+        return
+    model = stages[0].site.whole.model
+    needed = np.zeros((model.layers, model.experts), bool)
+    for stage in stages:
+        for gpu in (gpu for gpu in stage.gpus if gpu.host.node == node):
+            needed[stage.site.layers] |= gpu.world.placed.reshape(-1, model.experts)
+    size, room = needed.sum(axis=1) @ model.expert_bytes, max(host_room(stage.system) for stage in stages)
+    if size > room or sum(stage.gpus[0].host.pages for stage in stages) > 1:
+        raise Infeasible(
+            f"Node {node} has {format_size(room)} of RAM for the experts of several servers or stages, which is too "
+            "little, and they cannot share a disk. Give the host more RAM."
+        )

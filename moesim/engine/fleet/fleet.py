@@ -51,8 +51,8 @@ class Fleet:
 
     def __init__(self, job: Job, live: bool = False, stage: Callable[..., Stage] = Stage) -> None:
         """A `live` run takes its routing from a real model: see `routers`."""
-        self.job, self.topology = job.rerouted(), job.system.topology
-        self._live, self._stage_class, self._sites = live, stage, sites_of(self.job.system)
+        self.job, self._live, self._stage_class = job.rerouted(), live, stage
+        self.topology, self._sites = self.job.system.topology, sites_of(self.job.system)
         self._assemble(sum(site.places(job.workload) for site in self._sites if site.pool.role != "prefill"))
         self._is_settled = not (self.front and self.front.opening)
 
