@@ -17,7 +17,7 @@ _SPEED = {
     "request_mean_ms request_p50_ms request_p99_ms": "From arrival to last token, over requests",
     "requests peak_batch": "Requests counted; the most that ran together on one server",
     "goodput_per_s slo_share": "With `workload.slo`: the rate and the share of requests that met it",
-    "bottleneck": "What has the most exposed time: `gpu`, `cpu`, `offload`, `imbalance` or a kind of link",
+    "bottleneck": "What has the most exposed time: `gpu`, `cpu`, `offload`, `policy`, `imbalance` or a kind of link",
 }
 _TIME = {
     "t_shared_s": "Shared layers: attention, shared experts, the output head and the engine's own step",

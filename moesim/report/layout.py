@@ -1,11 +1,21 @@
 """The servers and stages of a saved run, and what each is called."""
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from moesim.scenario import Scenario
 from moesim.system.servers import sites_of
+from moesim.system.system import System
+
+
+class NamedStage(NamedTuple):
+    """A name is empty where there is no other to tell it from."""
+
+    name: str  # as in "decode 2, stage 1"
+    pool: str  # the same for those that hold alike, as in "decode, stage 1"
+    gpus: range
+    system: System
 
 
 def deployed(scenario: Mapping[str, Any]) -> Scenario:
@@ -14,32 +24,20 @@ def deployed(scenario: Mapping[str, Any]) -> Scenario:
     return Scenario.model_validate({**scenario, "servers": servers, "policies": {}})
 
 
-def stages(scenario: Mapping[str, Any]) -> dict[str, range]:
-    """The GPUs of each server, or of each of its stages, by name. It is empty if one stage has them all."""
-    sites, found, numbers = sites_of(deployed(scenario).system), {}, Counter[str]()
-    for site in sites:
-        role = "server" if site.pool.role == "both" else site.pool.role
-        server, numbers[role] = f"{role} {numbers[role]}" * bool(scenario.get("servers")), numbers[role] + 1
-        for number, stage in enumerate(site.stages):
-            found[_joined(server, number, len(site.stages))] = stage.gpus
-    return {} if "" in found else found
-
-
-def pools(scenario: Mapping[str, Any]) -> dict[str, list[int]]:
-    """The GPUs that hold alike, by name: a pool's, or those of one stage of its servers. One server's name is empty."""
-    sites, found = sites_of(deployed(scenario).system), dict[str, list[int]]()
-    roles = [each["role"] for each in scenario.get("servers") or ()]
-    for site in sites:
+def named_stages(scenario: Mapping[str, Any]) -> Iterator[NamedStage]:
+    roles, numbers = [each["role"] for each in scenario.get("servers") or ()], Counter[str]()
+    for site in sites_of(deployed(scenario).system):
         role = site.pool.role
+        server = f"{role.replace('both', 'server')} {numbers[role]}" if roles else ""
         pool = "" if len(roles) < 2 else role if roles.count(role) == 1 else f"pool {site.pool_number}"
-        for number, stage in enumerate(site.stages):
-            found.setdefault(_joined(pool, number, len(site.stages)), []).extend(stage.gpus)
-    return found
-
-
-def _joined(server: str, stage: int, stages: int) -> str:
-    return ", ".join(filter(None, [server, f"stage {stage}" * (stages > 1)]))
+        numbers[role] += 1
+        for number, share in enumerate(site.stages):
+            stage = f"stage {number}" if len(site.stages) > 1 else ""
+            name, pool_name = (", ".join(filter(None, [start, stage])) for start in (server, pool))
+            yield NamedStage(name, pool_name, share.gpus, share.system)
 
 
 def gpu_names(scenario: Mapping[str, Any]) -> dict[int, str]:
-    return {gpu: name for name, gpus in stages(scenario).items() for gpu in gpus}
+    """As in "GPU 9 (decode 0)"."""
+    stages = named_stages(scenario)
+    return {gpu: f"GPU {gpu}" + (f" ({each.name})" if each.name else "") for each in stages for gpu in each.gpus}

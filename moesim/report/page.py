@@ -15,12 +15,9 @@ from moesim.privacy import is_absolute, shareable, without_paths
 from moesim.report.columns import Column, columns, remark
 from moesim.report.plots.charts import Drawn
 from moesim.report.ranking import Entry, Ranking, routing_notices, synthetic_notice
-from moesim.report.summary import RELIEF, Summary, Verdict, summarise, time_shares
-from moesim.report.text import percent
+from moesim.report.summary import BOTTLENECKS, Summary
 from moesim.scenario.origin import is_saved_path
 from moesim.study.trust import trust
-from moesim.system.hardware import Hardware
-from moesim.system.topology import Topology
 
 _OPEN_POINTS = 6  # of the ranking; a longer one starts folded
 _PROVENANCE = ("model", "revision", "data", "device", "seed", "command", "sha256")
@@ -42,14 +39,13 @@ def render(template: str, title: str, summary: Summary, figures: list[Drawn], fo
     )
 
 
-def render_page(ranking: Ranking, figures: list[Drawn], folder: Path, verdict: Verdict | None) -> str:
-    fastest = [point.ranked[0] for point in ranking.points if point.ran]
+def render_page(ranking: Ranking, summary: Summary, figures: list[Drawn], folder: Path) -> str:
     scenario = without_paths(ranking.results.scenario, lambda text: is_absolute(text) or is_saved_path(text))
     systems = {str(entry.scenario | {"policies": None}): entry.scenario for entry in ranking.ran}.values()
     return render(
         "page",
         ranking.title or "moesim report",
-        summarise(ranking, verdict),
+        summary,
         figures,
         folder,
         ranking=ranking,
@@ -59,8 +55,7 @@ def render_page(ranking: Ranking, figures: list[Drawn], folder: Path, verdict: V
         columns=columns(ranking),
         interval=_interval,
         remark=remark,
-        bottlenecks=[(entry, *time_shares(entry), _busiest_link(entry)) for entry in fastest],
-        relief={entry.bottleneck: RELIEF[entry.bottleneck] for entry in fastest if entry.bottleneck in RELIEF},
+        bottlenecks={entry.bottleneck: BOTTLENECKS[entry.bottleneck] for entry in ranking.ran},
         trust=[*routing_notices(ranking.ran), *dict.fromkeys(s for each in systems for s in trust(each))],
         traces=_traces(ranking),
         scenario=yaml.safe_dump(scenario, sort_keys=False, allow_unicode=True),
@@ -79,13 +74,6 @@ def _interval(column: Column, entry: Entry) -> str:
         return ""
     low, high = map(column.show, estimate[1:])
     return "" if low == high else f"{low}–{high}"
-
-
-def _busiest_link(entry: Entry) -> str:
-    use = entry.array("link_use")
-    if not use.any():
-        return "–"
-    return f"{Topology(Hardware.model_validate(entry.scenario['hardware'])).kinds[use.argmax()]}, {percent(use.max())}"
 
 
 def _traces(ranking: Ranking) -> list[dict[str, Any]]:

@@ -8,8 +8,8 @@ from moesim.engine.metrics.timeline import Span
 LANES = ("compute", "copies", "cpu", "links")
 
 
-def trace_events(spans: Sequence[Span], name: str, gpus: Mapping[int, str] | None = None) -> dict[str, Any]:
-    """Each GPU is a process and each of its lanes a thread. `gpus` says what each is a part of.
+def trace_events(spans: Sequence[Span], name: str, gpus: Mapping[int, str]) -> dict[str, Any]:
+    """Each GPU is a process and each of its lanes a thread. `gpus` names them.
 
     Perfetto drops a slice that overlaps another on its thread without nesting in it, so spans that overlap get further
     threads. Times are rounded to its nanoseconds first, or neighbours would overlap by a rounding error.
@@ -27,7 +27,7 @@ def trace_events(spans: Sequence[Span], name: str, gpus: Mapping[int, str] | Non
         free_at[thread] = end
         times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
         events.append({"ph": "X", "name": span.name, "cat": span.lane, "pid": span.gpu + 1, "tid": thread, **times})
-    titles = {gpu: f"GPU {gpu}{f' ({gpus[gpu]})' if gpus else ''}: {name}" for gpu, _ in sorted(threads)}
+    titles = {gpu: f"{gpus[gpu]}: {name}" for gpu, _ in sorted(threads)}
     about = [_about("process_name", gpu, 0, name=title) for gpu, title in titles.items()]
     for (gpu, lane_name), lane in threads.items():
         order = LANES.index(lane_name) if lane_name in LANES else len(LANES)

@@ -133,12 +133,13 @@ def _write_report(results: Results, folder: Path, jobs: int) -> None:
     from moesim.report.plots.charts import Drawn
     from moesim.report.plots.drawing import draw_all
     from moesim.report.ranking import Ranking
-    from moesim.report.summary import Verdict
+    from moesim.report.summary import Verdict, summarise, summarise_plan
 
     ranking = Ranking(results)
     write_table(ranking_table(ranking), folder / RANKING)
-    figures, verdict = draw_all(ranking, folder / PLOTS, jobs), None
+    figures, summary = draw_all(ranking, folder / PLOTS, jobs), summarise(ranking)
     if (front := folder / f"{FRONT}.json").exists():
         saved = json.loads(front.read_bytes())
-        figures, verdict = [Drawn(f"{FRONT}.png", *saved["figure"]), *figures], Verdict(*saved["verdict"])
-    write_text(folder / PAGE, render_page(ranking, figures, folder, verdict))
+        figures.insert(0, Drawn(f"{FRONT}.png", *saved["figure"]))
+        summary = summarise_plan(ranking, Verdict(*saved["verdict"]))
+    write_text(folder / PAGE, render_page(ranking, summary, figures, folder))

@@ -18,6 +18,7 @@ from moesim.study.results import MARKS, Results
 from moesim.study.trust import routing_trust
 
 _LONG_START = re.compile(r"^(policies\..*|workload|model|hardware)\.")
+_FIGURES = re.compile(r"\b\d[\d.,]*")
 _TIE = 1e-9  # times that differ by a smaller share differ only by rounding
 
 
@@ -62,6 +63,14 @@ class Entry:
     @property
     def name(self) -> str:
         return marked(self.label, self.own_marks)
+
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, [self.name, self.point.title]))
+
+    @property
+    def gpus(self) -> int:
+        return len(self.records[0].arrays["memory_bytes"])
 
     @property
     def scenario(self) -> dict[str, Any]:
@@ -200,6 +209,8 @@ class Ranking:
         self.title = printable(results.title)
         # A run that decodes nothing has no TPOT.
         self.latency = "tpot" if all(record.row["tokens"] for record in results.records if record.ok) else "ttft"
+        self.measure = self.latency.upper()
+        self.meaning = "time per output token" if self.latency == "tpot" else "time to first token"
         shown = {key: short_values([str(record.row[key]) for record in results.records]) for key in results.swept}
         grouped: dict[tuple[str, ...], dict[str, dict[int, Record]]] = {}
         for record in results.records:
@@ -213,10 +224,6 @@ class Ranking:
         self.entries = [entry for point in self.points for entry in point.entries]
         self.ran = [entry for entry in self.entries if entry.ok]
         self.labels = list(dict.fromkeys(entry.label for entry in self.entries))
-
-    @property
-    def measure(self) -> str:
-        return self.latency.upper()
 
     def has(self, column: str) -> bool:
         return any(np.isfinite(entry.figure(column)) for entry in self.ran)
@@ -232,26 +239,35 @@ class Ranking:
 
     @cached_property
     def notes(self) -> list[str]:
-        """Each once. One that is about only some policies, or only one sweep point, names them."""
-        about: dict[str, list[Entry]] = {}
+        """Each once, with the policies and sweep points that it is about, unless that is all of them.
+
+        A sweep repeats a note with other figures. Only the first of those is given.
+        """
+        about: dict[tuple[str, int], dict[Entry, str]] = {}
         for entry in self.entries:
-            for note in (note for record in entry.records for note in record.notes):
-                about.setdefault(printable(note), []).append(entry)
-        notes = []
-        for note, entries in about.items():
-            labels, points = list(by_label(entries)), {entry.point for entry in entries}
-            scope = labels if len(labels) < len(self.labels) else []
-            scope += [entries[0].point.title] if len(points) == 1 < len(self.points) else []
-            notes.append(f"{', '.join(scope)}: {note}" if scope else note)
-        one_text = (
-            record.arrays.get("routing_reuse", np.full((2, 3), FEWEST))[1, 2] for record in self.results.records
-        )
-        if min(one_text) < FEWEST and any(point.blocks[self.latency].in_time for point in self.points if point.ran):
+            for record in entry.records:
+                alike = Counter[str]()  # one run's notes all stay, even if only their figures differ
+                for note in record.notes:
+                    alike[words := _FIGURES.sub("", note)] += 1
+                    about.setdefault((words, alike[words]), {}).setdefault(entry, printable(note))
+        notes = [self._scoped(each) for each in about.values()]
+        texts = (record.arrays.get("routing_reuse", np.full((2, 3), FEWEST))[1, 2] for record in self.results.records)
+        if min(texts) < FEWEST and any(point.blocks[self.latency].in_time for point in self.points if point.ran):
             notes.append(
                 f"Fewer than {FEWEST} of the trace's requests were replayed, so the intervals compare stretches of "
                 "their tokens. Other texts may differ by more."
             )
         return notes
+
+    def _scoped(self, notes: dict[Entry, str]) -> str:
+        first = next(iter(notes.values()))
+        same = [entry for entry, note in notes.items() if note == first]
+        labels, points = list(by_label(same)), {entry.point for entry in same}
+        scope = labels if len(labels) < len(self.labels) else []
+        if len(points) < len(self.points):
+            scope.append(same[0].point.title if len(points) == 1 else f"at {len(points)} sweep points")
+        others = " Other runs have this note with other figures, in `results.csv`."
+        return f"{', '.join(scope)}: " * bool(scope) + first + others * (len(same) < len(notes))
 
 
 def by_label(entries: Iterable[Entry]) -> dict[str, list[Entry]]:

@@ -32,11 +32,7 @@ MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p", "h")  # tell series
 HATCHES = ("", "/////", "....", "xxxxx", "|||||", "\\" * 5, "-----", "//", "++++", "\\" * 2)  # and a bar's parts
 BOUND = "#333333"  # for clairvoyant bounds and ideal lines, drawn dashed
 MUTED = "#8C8C8C"  # for what a series is compared with
-HEAT = "YlGnBu"  # for heat maps
-COLUMN, PAGE_WIDTH = (
-    3.25,
-    6.75,
-)  # inches: one column of a two-column paper, and both. ICML's, which fit ACM's and IEEE's
+COLUMN, PAGE_WIDTH = 3.25, 6.75  # inches: one column of a paper, and both. ICML's, which fit ACM's and IEEE's
 SMALL, NORMAL = 8, 9  # points
 
 # Both come with matplotlib, so figures are the same everywhere. The first is a Times, as papers are set in, and takes a

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from rich.cells import cell_len
 
 from moesim.report.columns import columns, remark
-from moesim.report.finding import finding
 from moesim.report.ranking import Entry, Ranking, marked, routing_notices, synthetic_notice
+from moesim.report.summary import summarise
 from moesim.study.results import Results
 
 _GAP = "  "
@@ -17,39 +17,48 @@ _NAME_ROOM = 24  # figures give way until names have this much; a longer name ma
 
 
 def print_results(results: Results) -> None:
-    width = min(max(shutil.get_terminal_size().columns, 60), 120)
-    print("\n".join(_lines(Ranking(results), width)))
+    ranking, width = Ranking(results), min(max(shutil.get_terminal_size().columns, 60), 120)
+    print(*_heading(ranking, width), "", *_table(ranking, width), "", *_summary(ranking, width), sep="\n")
 
 
-def _lines(ranking: Ranking, width: int) -> Iterator[str]:
-    def wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
-        return textwrap.wrap(text, width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
-
+def _heading(ranking: Ranking, width: int) -> list[str]:
     seeds = len(ranking.entries[0].records)
-    about = [f"Ranked by mean {ranking.measure}", f"{seeds} seeds pooled" if seeds > 1 else ""]
-    yield from wrapped(ranking.title)
-    yield from wrapped("; ".join(filter(None, [*about, synthetic_notice(ranking.entries)])) + ".")
-    yield ""
+    about = [f"Ranked by mean {ranking.measure} ({ranking.meaning})", f"{seeds} seeds pooled" if seeds > 1 else ""]
+    ranked_by = "; ".join(filter(None, [*about, synthetic_notice(ranking.entries)]))
+    return [*_wrapped(ranking.title, width), *_wrapped(f"{ranked_by}.", width)]
+
+
+def _table(ranking: Ranking, width: int) -> Iterator[str]:
     headings, rows, room = _figures(ranking, width)
     yield (" " * (_RANK + room) + headings[0]).rstrip()
     yield f"{' #':<{_RANK}}{'policy':<{room}}{headings[1]}"
     for point in ranking.points:
         if point.title:
             yield ""
-            yield from wrapped(marked(point.title, ["synthetic"] * point.synthetic))
+            yield from _wrapped(marked(point.title, ["synthetic"] * point.synthetic), width)
         for entry, below in zip(point.ranked, [*point.ranked[1:], None], strict=True):
             start = f"{entry.rank or '-':>2}".ljust(_RANK)
             if entry.ok and cell_len(entry.name) <= room:
                 yield start + entry.name + " " * (room - cell_len(entry.name)) + rows[entry]
             else:
-                yield from wrapped(entry.name, start, " " * _RANK)
+                yield from _wrapped(entry.name, width, start)
                 yield from [" " * (_RANK + room) + rows[entry]] if entry.ok else []
             if entry.ok or not below or below.reason != entry.reason:  # a shared reason is given once
-                yield from wrapped(remark(entry), " " * (_RANK + 2), " " * (_RANK + 2))
+                yield from _wrapped(remark(entry), width, " " * (_RANK + 2))
+
+
+def _summary(ranking: Ranking, width: int) -> Iterator[str]:
+    summary = summarise(ranking)
+    yield from _wrapped(" ".join([summary.answer, *summary.qualifiers]), width)
     yield ""
-    yield from wrapped(" ".join(finding(ranking)))
+    yield from _wrapped(" ".join(summary.why), width, "why: ")
+    yield from _wrapped(" ".join(summary.trust), width, "trust: ")
     for note in [*ranking.notes, *routing_notices([entry for entry in ranking.ran if entry.figure("misses")])]:
-        yield from wrapped(note, "note: ", "      ")
+        yield from _wrapped(note, width, "note: ")
+
+
+def _wrapped(text: str, width: int, start: str = "") -> list[str]:
+    return textwrap.wrap(text, width, initial_indent=start, subsequent_indent=" " * len(start), break_on_hyphens=False)
 
 
 def _figures(ranking: Ranking, width: int) -> tuple[list[str], dict[Entry, str], int]:

@@ -49,10 +49,10 @@ def number(value: float, digits: int = 3) -> str:
     return f"{value:,.{min(max(decimals, 0), 6)}f}"
 
 
-def listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str], joined_by: str = "and") -> str:
     """Up to three by name."""
     shown = [*names[:2], f"{len(names) - 2} others"] if len(names) > 3 else names
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    return f" {joined_by} ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
 def aligned(rows: Sequence[Sequence[str]], left: Container[int] = (0,)) -> list[str]:

@@ -17,10 +17,10 @@ from moesim.trace.trace import SPREAD
 # Each figure is on rows left out of the fit, and is one of docs/findings/accuracy.md.
 _KERNELS = "Expert kernels on measured GPUs: median error 4% on unseen shapes, and 15% for 16-bit weights on B200."
 _OFFLOAD = (
-    "Offloading: decode over PCIe has a median error of 13%, on 13 published rows whose sweeps each had one point "
-    "fitted. With experts on the CPU it is 8%, and for prompts 40%."
+    "Against 13 published measurements of decoding over PCIe, with one point of each sweep fitted, the simulator's "
+    "median error is 13%. It is 8% with experts on the CPU, and 40% for prompts."
 )
-_OVERHEAD = "Those engines spent 0.1 to 11 ms in each layer besides the copies. Set `engine.offload` to match yours."
+_OVERHEAD = "Real engines add 0.1 to 11 ms a layer besides the copies: set `engine.offload` to match yours."
 _CLUSTER = "Across nodes: DeepEP's dispatch and combine have a median error of 4%."
 _PCIE = "PCIe traffic between GPUs depends on the board: 8 L40S reached under a tenth of the link's rate."
 _QUEUE = "TTFT under load is mostly queueing, which magnifies errors: on the one log checked, its mean is 19% low."

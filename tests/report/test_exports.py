@@ -24,7 +24,9 @@ def test_a_timeline_has_each_copy_in_microseconds(compare):
 
 def test_no_two_slices_overlap_on_a_thread():
     starts = np.random.default_rng(0).random(200)
-    events = trace_events([Span(0, "copies", "copy", start, start + 0.02) for start in starts], "run")["traceEvents"]
+    events = trace_events([Span(0, "copies", "copy", start, start + 0.02) for start in starts], "run", {0: "GPU"})[
+        "traceEvents"
+    ]
     slices = sorted((event["tid"], event["ts"], event["dur"]) for event in events if event["ph"] == "X")
     assert len(slices) == 200
     assert all(one[0] != after[0] or one[1] + one[2] <= after[1] + 1e-6 for one, after in pairwise(slices))

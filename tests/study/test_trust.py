@@ -20,9 +20,9 @@ def test_a_changed_figure_is_not_credited_to_the_presets_source():
 
 def test_the_known_error_is_that_of_the_kind_of_scenario():
     one_card, node = said(hardware={"gpu": "rtx-4090"}), said(hardware="dgx-h100")
-    assert "Offloading:" in one_card and "Whole servers" not in one_card
-    assert "Whole servers" in node and "Offloading:" not in node and "DeepEP" not in node
-    assert "Offloading:" in said(hardware="dgx-h100", budget={"experts": "10%"})
+    assert "over PCIe" in one_card and "Whole servers" not in one_card
+    assert "Whole servers" in node and "over PCIe" not in node and "DeepEP" not in node
+    assert "over PCIe" in said(hardware="dgx-h100", budget={"experts": "10%"})
     assert "DeepEP's dispatch" in said(hardware={"preset": "dgx-h100", "nodes": 2})
     assert "DeepEP's dispatch" not in said(hardware={"gpu": "gb200", "gpus": 4, "nodes": 2})  # NVLink joins them
 

@@ -1,7 +1,7 @@
 """What the figures share: how each policy looks, panels, legends and captions."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,13 +100,28 @@ def characters(axes: Axes, margin: float = 0.45) -> int:
     return int((figure.get_figwidth() / place.get_gridspec().ncols - margin) * CHARACTERS_AN_INCH)
 
 
-def grid(count: int, height: float, **options: Any) -> tuple[Figure, list[Axes]]:
-    """`count` axes, two to a row."""
-    figure, axes = panels(-(-count // 2), min(count, 2), height, **options)
-    if count < axes.size:
-        axes[-1, -1].remove()
-        axes[-2, -1].tick_params(labelbottom=True)
-    return figure, list(axes.flat[:count])
+def small_multiples(
+    groups: dict[str, list[Entry]],
+    fill: Callable[[Axes, list[Entry]], None],
+    x_label: str,
+    y_label: str,
+    across: int = 2,
+    sharey: bool = False,
+) -> Figure:
+    """A panel for each group, under its name."""
+    across = min(across, len(groups))
+    rows = -(-len(groups) // across)
+    figure, cells = panels(rows, across, 1.6 if rows == 1 else 1.3, sharey=sharey)
+    for spare in cells.flat[len(groups) :]:
+        spare.remove()
+    for axes, (name, entries) in zip(figure.axes, groups.items(), strict=True):
+        fill(axes, entries)
+        title(axes, name, entries)
+    for axes in figure.axes[::across]:
+        axes.set_ylabel(y_label)
+    for axes in figure.axes[-across:]:
+        axes.set_xlabel(x_label)
+    return figure
 
 
 def legend(figure: Figure, keys: dict[str, Artist]) -> None:

@@ -31,7 +31,7 @@ _SYMBOLS = {  # Plotly's name for each of matplotlib's markers, and its characte
     **{">": ("triangle-right", "▶"), "p": ("pentagon", "⬟"), "h": ("hexagon", "⬢"), ".": ("circle", "•")},
 }
 _PIXELS_A_POINT = 2
-_HEIGHT, _ROW_HEIGHT, _AXIS_HEIGHT = 260, 26, 56  # pixels: of a chart of lines; of a bar; of what lies under the bars
+_HEIGHT, _LINE_HEIGHT, _AXIS_HEIGHT = 260, 16, 56  # pixels: of a chart of lines; of text; of what lies under bars
 _ALONE = 60  # more, for a figure's only chart
 _details: WeakKeyDictionary[Artist, Sequence[str]] = WeakKeyDictionary()
 
@@ -88,12 +88,14 @@ class _Panel:
         axes = self.axes
         curves = [line for line in axes.lines if line.get_transform() == axes.transData]
         rows, alone = abs(np.diff(axes.get_ylim())[0]), len(axes.figure.axes) == 1
+        y_axis = _axis(axes.yaxis, self.y_label) | {"fixedrange": bool(axes.patches), "showgrid": not axes.patches}
+        row_height = _LINE_HEIGHT * (1.6 + max(name.count("<br>") for name in y_axis.get("ticktext") or [""]))
         layout = {
             "xaxis": _axis(axes.xaxis, self.x_label),
-            "yaxis": _axis(axes.yaxis, self.y_label) | {"fixedrange": bool(axes.patches), "showgrid": not axes.patches},
+            "yaxis": y_axis,
             "shapes": [self._rule(line) for line in axes.lines if line not in curves],
             "annotations": [self._annotation(text) for text in axes.texts if isinstance(text, Annotation)],
-            "height": _AXIS_HEIGHT + _ROW_HEIGHT * max(rows, 2) if axes.patches else _HEIGHT + _ALONE * alone,
+            "height": _AXIS_HEIGHT + row_height * max(rows, 2) if axes.patches else _HEIGHT + _ALONE * alone,
             "margin": {"l": 4, "r": 12, "t": 8, "b": 4},
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1c1f23"},
             "hoverlabel": {"bgcolor": "white", "align": "left", "font": {"color": "#1c1f23"}},

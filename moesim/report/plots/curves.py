@@ -67,17 +67,19 @@ def against_measure(
 ) -> Iterator[Plot]:
     """Each policy's line joins its entries along the `joined` keys; the other swept keys make rows.
 
-    With `levels`, a policy that stays in one place has a line drawn across, for the others to be read against.
+    With `levels`, a policy that stays in one place has a line drawn across, for those that move to be read against.
     """
     looks = Looks(ranking)
 
     def fill(axes: Axes, entries: list[Entry], measure: Measure) -> None:
-        for label, own in by_label(entries).items():
+        policies, still = by_label(entries), {}
+        for label, own in policies.items():
             own = sorted(own, key=lambda entry: x.of(entry).value)
             series(axes, [x.of(entry) for entry in own], [measure.of(entry) for entry in own], looks.line(label), own)
-            places = {(x.of(entry).value, measure.of(entry).value) for entry in own}
-            if levels and len(places) == 1:
-                axes.axhline(measure.of(own[0]).value, **looks.line(label)).set(marker="", linewidth=0.8)
+            if len({(x.of(entry).value, measure.of(entry).value) for entry in own}) == 1:
+                still[label] = measure.of(own[0]).value
+        for label, level in still.items() if levels and len(still) < len(policies) else ():
+            axes.axhline(level, **looks.line(label)).set(marker="", linewidth=0.8)
         axes.locator_params(axis="x", nbins=4)
 
     yield from _pages(looks, rows_without(ranking, joined), x.label, measures, fill, caption)

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullLocator
 
-from moesim.report.plots.canvas import Looks, Plot, about_intervals, grid, legend, some_points, title
+from moesim.report.plots.canvas import Looks, Plot, about_intervals, legend, small_multiples, some_points
 from moesim.report.plots.curves import band
-from moesim.report.ranking import Ranking
+from moesim.report.ranking import Entry, Ranking
 
 _MOST_STEPS = 120  # in a curve; a million would make a PDF that no viewer opens
 _BAND_STEPS = 20
@@ -21,31 +22,26 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
     if all(np.ptp(each) <= _FLAT * each[-1] for each in seconds.values() if len(each)):
         return
     looks, what = Looks(ranking), "Tokens" if ranking.latency == "tpot" else "Requests"
-    figure, axes = grid(len(points), 1.25 if len(points) > 2 else 1.6, sharey=True)
-    for each, point in zip(axes, points, strict=True):
-        for entry in (entry for entry in point.ran if len(seconds[entry])):
+
+    def fill(axes: Axes, entries: list[Entry]) -> None:
+        for entry in (entry for entry in entries if len(seconds[entry])):
             values, shares = _thinned(seconds[entry], _MOST_STEPS)
-            each.plot(1e3 * values, shares, **looks.curve(entry.label))
+            axes.plot(1e3 * values, shares, **looks.curve(entry.label))
             if len(levels := np.unique(_thinned(seconds[entry], _BAND_STEPS)[0])[:-1]) > 1:
                 _, lows, highs = np.array(samples[entry].slower(levels)).T
-                band(each, 1e3 * levels, lows, highs.clip(max=1), looks.line(entry.label))
-        pooled = 1e3 * np.concatenate([seconds[entry] for entry in point.ran])
-        if len(pooled) and 0 < 30 * pooled.min() < pooled.max():
-            each.set_xscale("log")
+                band(axes, 1e3 * levels, lows, highs.clip(max=1), looks.line(entry.label))
+        quickest, slowest = axes.dataLim.intervalx
+        if 0 < 30 * quickest < slowest:
+            axes.set_xscale("log")
         else:
-            each.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
-            each.update_datalim([(pooled.mean() * (1 + side * _FLAT), 1) for side in (-1, 1) if len(pooled)])
-            each.autoscale(axis="x")
-        each.set_yscale("log")
-        title(each, point.title, point.ran)
-    axes[0].set_ylim(max(0.5 / max(map(len, seconds.values())), 5e-4), 1.3)
-    axes[0].yaxis.set_major_locator(LogLocator(numticks=9))
-    axes[0].yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
-    axes[0].yaxis.set_minor_locator(NullLocator())
-    for each in axes[::2]:
-        each.set_ylabel(f"{what} slower")
-    for each in axes[-2:]:
-        each.set_xlabel(f"{ranking.measure} (ms)")
+            axes.locator_params(axis="x", nbins=4, steps=[1, 2, 5, 10])
+            axes.update_datalim([(quickest * (1 - _FLAT), 1), (slowest * (1 + _FLAT), 1)])
+        axes.set(yscale="log", ylim=(max(0.5 / max(map(len, seconds.values())), 5e-4), 1.3))
+        axes.yaxis.set(major_locator=LogLocator(numticks=9), minor_locator=NullLocator())
+        axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+
+    groups = {point.title: point.ran for point in points}
+    figure = small_multiples(groups, fill, f"{ranking.measure} (ms)", f"{what} slower", sharey=True)
     legend(figure, looks.keys(seconds))
     caption = f"The share of {what.lower()} that took longer than each time. A curve crosses 1% at its p99."
     yield Plot(figure, caption + about_intervals(seconds, "Bands") + left_out, list(seconds))

@@ -6,10 +6,8 @@ from moesim.report.plots.canvas import Plot
 from moesim.report.plots.curves import compare, latency
 from moesim.report.ranking import Ranking
 
-_MEANINGS = {"tpot": "Time per output token", "ttft": "Time to first token"}
-
 
 def draw(ranking: Ranking) -> Iterator[Plot]:
     if len(ranking.ran) > 1:
-        caption = f"{_MEANINGS[ranking.latency]} ({ranking.measure}): the mean and the 99th percentile."
+        caption = f"{ranking.meaning.capitalize()} ({ranking.measure}): the mean and the 99th percentile."
         yield from compare(ranking, [latency(ranking, "mean"), latency(ranking, "p99")], caption)

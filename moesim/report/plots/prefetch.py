@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from moesim.report.plots.canvas import Plot
-from moesim.report.plots.stacks import stacks_by_point
+from moesim.report.plots.stacks import Bars, stacks_by_point
 from moesim.report.ranking import Entry, Ranking
 from moesim.report.style import PALETTE
 
@@ -11,9 +11,9 @@ _FATES = {"useful": PALETTE[2], "late": PALETTE[4], "wasted": PALETTE[1]}
 
 
 def draw(ranking: Ranking) -> Iterator[Plot]:
-    def copies(entry: Entry) -> list[float]:
+    def copies(entry: Entry) -> Bars:
         count = entry.figure("tokens" if ranking.latency == "tpot" else "requests")
-        return [entry.figure(f"prefetch_{fate}") / max(count, 1) for fate in _FATES]
+        return {"": [entry.figure(f"prefetch_{fate}") / max(count, 1) for fate in _FATES]}
 
     if entries := [entry for entry in ranking.ran if entry.figure("prefetch_issued") > 0]:
         yield stacks_by_point(

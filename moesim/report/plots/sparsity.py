@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import NullLocator
 
 from moesim.report.intervals import Estimate
-from moesim.report.plots.canvas import Looks, Plot, about_intervals, grid, legend, title
+from moesim.report.plots.canvas import Looks, Plot, about_intervals, legend, small_multiples
 from moesim.report.plots.curves import rows_without, series
-from moesim.report.ranking import Entry, Ranking
+from moesim.report.ranking import Entry, Ranking, by_label
 from moesim.report.style import BOUND
 from moesim.system.model import Model
 from moesim.units import format_size
@@ -30,30 +31,25 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
     }
     if not rows:
         return
-    looks, shown = Looks(ranking), list(rows.items())[:_MOST_PANELS]
-    figure, axes = grid(len(shown), 1.7 if len(shown) < 3 else 1.4, sharey=True)
-    for each, (name, entries) in zip(axes, shown, strict=True):
+    looks, shown = Looks(ranking), dict(list(rows.items())[:_MOST_PANELS])
+
+    def fill(axes: Axes, entries: list[Entry]) -> None:
         models = {entry: Model.model_validate(entry.scenario["model"]) for entry in entries}
         sizes = {entry: float(model.expert_bytes.mean()) for entry, model in models.items()}
         entries = sorted(entries, key=lambda entry: sizes[entry])
         span = np.geomspace(sizes[entries[0]] / _MARGIN, sizes[entries[-1]] * _MARGIN)
-        each.plot(span, sparsity_bound(models[entries[0]], span), label="bound", **_BOUND_LOOK)
-        for label in dict.fromkeys(entry.label for entry in entries):
-            own = [entry for entry in entries if entry.label == label]
+        axes.plot(span, sparsity_bound(models[entries[0]], span), label="bound", **_BOUND_LOOK)
+        for label, own in by_label(entries).items():
             gains = [gain.estimate for entry in own if (gain := entry.gain(dense[entry.point]))]
-            series(each, [Estimate(sizes[entry]) for entry in own], gains, looks.line(label), own)
-        each.set_xscale("log")
-        each.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_size(size)))
-        each.locator_params(axis="x", numticks=3)
+            series(axes, [Estimate(sizes[entry]) for entry in own], gains, looks.line(label), own)
+        axes.set_xscale("log")
+        axes.xaxis.set(major_formatter=lambda size, _: format_size(size), minor_locator=NullLocator())
+        axes.locator_params(axis="x", numticks=3)
         if span[-1] < 10 * span[0]:  # it may hold no power of ten
-            each.set_xticks(sorted({sizes[entries[0]], sizes[entries[-1]]}))
-        each.xaxis.set_minor_locator(NullLocator())
-        title(each, name, entries)
-    for each in axes[::2]:
-        each.set_ylabel("Speed-up over dense")
-    for each in axes[-2:]:
-        each.set_xlabel("Size of an expert")
-    entries = [entry for _, own in shown for entry in own]
+            axes.set_xticks(sorted({sizes[entries[0]], sizes[entries[-1]]}))
+
+    figure = small_multiples(shown, fill, "Size of an expert", "Speed-up over dense", sharey=True)
+    entries = [entry for own in shown.values() for entry in own]
     legend(figure, looks.keys(entries) | {"bound: 1 / ((1 − ρ) + ρk/E)": Line2D([], [], **_BOUND_LOOK)})
     caption = (
         f"The speed-up in mean {ranking.measure} from running a token's k experts instead of all E. In the bound, "

@@ -5,69 +5,64 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch, PathPatch
 from matplotlib.path import Path
 
 from moesim.report.plots.canvas import Plot, characters, legend, panels, some_points, title, wrapped
 from moesim.report.plots.charts import describe
 from moesim.report.ranking import Entry, by_label, marked, marks_of
-from moesim.report.style import HATCHES, SMALL
+from moesim.report.style import BOUND, HATCHES, SMALL
 from moesim.report.text import percent
+
+Bars = dict[str, Sequence[float]]  # an entry's bars by name, each with the size of every part. A lone bar has no name
 
 
 def stacks_by_point(
     entries: Sequence[Entry],
     parts: dict[str, str],
-    sizes: Callable[[Entry], Sequence[float]],
+    bars_of: Callable[[Entry], Bars],
     x_label: str,
     caption: str,
+    limit_of: Callable[[Entry, str], float] = lambda entry, name: np.inf,
 ) -> Plot:
-    """`parts` gives each part's name and colour, and `sizes` an entry's size of each."""
-    own = by_label(entries)
-    names = [wrapped(marked(label, marks_of(each)), 22) for label, each in own.items()]
+    """`parts` gives each part's name and colour. A bar's limit is a line across it."""
     points, left_out = some_points(list(dict.fromkeys(entry.point for entry in entries)), 4)
-    figure, [axes] = panels(1, len(points), row_height(names) * len(names) + 0.25, len(points) > 1, sharey=True)
-    shown, drawn = list[Entry](), np.zeros(len(parts), bool)
+    shown = {entry: bars_of(entry) for entry in entries if entry.point in points}
+    policies = {label: marked(label, marks_of(own)) for label, own in by_label(entries).items()}
+    rows = [(label, bar) for bar in dict.fromkeys(bar for own in shown.values() for bar in own) for label in policies]
+    names = [wrapped(": ".join(filter(None, [bar, policies[label]])), 24) for label, bar in rows]
+    height = (0.05 + 0.125 * max(name.count("\n") + 1 for name in names)) * len(names) + 0.25
+    figure, [axes] = panels(1, len(points), height, len(points) > 1, sharey=True)
     for each, point in zip(axes, points, strict=True):
-        here = {entry.label: entry for entry in point.ran if entry in entries}
-        table = np.array([sizes(here[label]) if label in here else [0.0] * len(parts) for label in own])
-        drawn |= stack(each, names, parts, table)
-        for row, label in enumerate(own):
-            if not any(entry.label == label for entry in point.ran):
+        table, limits = np.zeros((len(rows), len(parts))), np.full(len(rows), np.inf)
+        here = {entry.label: entry for entry in point.ran}
+        for row, (label, bar) in enumerate(rows):
+            if label not in here:
                 each.annotate(" cannot run", (0, row), va="center", size=SMALL, style="italic")
+            elif bar in shown.get(here[label], ()):
+                table[row], limits[row] = shown[here[label]][bar], limit_of(here[label], bar)
+        _stack(each, names, parts, table, limits)
         title(each, point.title, point.ran, characters(each, 1.3 / len(points)))
-        shown += here.values()
         each.set_xlabel(x_label)
-    parts_legend(figure, parts, drawn)
-    return Plot(figure, caption + left_out, shown)
+    drawn = {patch.get_label() for each in axes for patch in each.patches}
+    if keys := {name: Patch(**_fill(parts, name)) for name in parts if name in drawn}:
+        legend(figure, keys)
+    return Plot(figure, caption + left_out, list(shown))
 
 
-def row_height(names: Sequence[str]) -> float:
-    return 0.05 + 0.125 * max(name.count("\n") + 1 for name in names)
-
-
-def stack(axes: Axes, names: Sequence[str], parts: dict[str, str], table: np.ndarray) -> np.ndarray:
-    """Draw `table`, `[rows, parts]`, and return which parts it has."""
-    starts, present = table.cumsum(axis=1) - table, table.max(axis=0) > 1e-9 * table.max()
-    for part, (name, colour) in enumerate(parts.items()):
-        if present[part]:
-            rows = np.flatnonzero(table[:, part] > 0)
-            shape = bars(rows, starts[rows, part], table[rows, part])
-            patch = axes.add_artist(PathPatch(shape, label=name, **_fill(part, colour)))
-            describe(
-                patch, (f"{percent(table[row, part] / table[row].sum())} of {names[row]}" for row in rows.tolist())
-            )
+def _stack(axes: Axes, names: Sequence[str], parts: dict[str, str], table: np.ndarray, limits: np.ndarray) -> None:
+    """`table` is `[rows, parts]`."""
+    totals = table.sum(axis=1)
+    for name, sizes, ends in zip(parts, table.T, table.cumsum(axis=1).T, strict=True):
+        if len(rows := np.flatnonzero(sizes > 1e-9 * totals.max())):
+            patch = PathPatch(bars(rows, (ends - sizes)[rows], sizes[rows]), label=name, **_fill(parts, name))
+            describe(axes.add_artist(patch), (f"{percent(sizes[row] / totals[row])} of {names[row]}" for row in rows))
+    near = np.flatnonzero(limits < 3 * totals.max())  # a far higher limit would flatten the bars
+    axes.vlines(limits[near], near - 0.5, near + 0.5, BOUND)
     axes.set_yticks(range(len(names)), names)
-    axes.set(ylim=(len(names) - 0.5, -0.5), xlim=(0, 1.04 * table.sum(axis=1).max() or 1))
+    axes.set(ylim=(len(names) - 0.5, -0.5), xlim=(0, 1.04 * limits[near].max(initial=totals.max()) or 1))
     axes.grid(False, axis="y")
     axes.locator_params(axis="x", nbins=4)
-    return present
-
-
-def parts_legend(figure: Figure, parts: dict[str, str], drawn: np.ndarray) -> None:
-    if drawn.any():
-        legend(figure, {name: Patch(**_fill(at, parts[name])) for at, name in enumerate(parts) if drawn[at]})
 
 
 def bars(rows: np.ndarray, lefts: np.ndarray, widths: np.ndarray) -> Path:
@@ -77,5 +72,6 @@ def bars(rows: np.ndarray, lefts: np.ndarray, widths: np.ndarray) -> Path:
     return Path.make_compound_path_from_polys(np.stack([x, y], axis=2))
 
 
-def _fill(part: int, colour: str) -> dict[str, Any]:
-    return {"facecolor": colour, "hatch": HATCHES[part % len(HATCHES)], "edgecolor": "white", "linewidth": 0.3}
+def _fill(parts: dict[str, str], name: str) -> dict[str, Any]:
+    hatch = HATCHES[list(parts).index(name) % len(HATCHES)]
+    return {"facecolor": parts[name], "hatch": hatch, "edgecolor": "white", "linewidth": 0.3}

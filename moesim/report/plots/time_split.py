@@ -18,7 +18,7 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
     yield stacks_by_point(
         ranking.ran,
         {CAUSE_NAMES[cause]: _COLOURS[cause] for cause in CAUSES},
-        lambda entry: [entry.figure(f"t_{cause}_s") for cause in CAUSES],
+        lambda entry: {"": [entry.figure(f"t_{cause}_s") for cause in CAUSES]},
         "Simulated time (s)",
         "The whole run's time by cause, as the mean over GPUs. A copy that hides behind compute adds nothing.",
     )

@@ -45,10 +45,10 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
     for each, entry in zip(axes[:, 0], entries, strict=True):
         drawn |= _fill(each, shown[entry], lanes, starts[entry])
         each.set_xlim(0, 1e3 * length)
-        title(each, ", ".join(filter(None, [entry.name, entry.point.title])), [entry])
+        title(each, entry.title, [entry])
     axes[-1, 0].set_xlabel("Time (ms)")
     legend(figure, {kind: Patch(facecolor=colour) for kind, (_, colour) in _KINDS.items() if kind in drawn})
-    gpus, count = len({gpu for gpu, _ in lanes}), max(len(entry.array("memory_bytes")) for entry in entries)
+    gpus, count = len({gpu for gpu, _ in lanes}), max(entry.gpus for entry in entries)
     left_out = f" It shows {gpus} of {count} GPUs." * (gpus < count)
     caption = f"From {when}. A gap in a compute lane is a wait.{left_out} `timelines/` has more, for Perfetto."
     yield Plot(figure, caption, entries)

@@ -1,4 +1,4 @@
-"""The machine with each link's use: a diagram of a small one, and a map of a large one."""
+"""Each link's use: on a diagram of a small machine, and GPU by GPU on a large one."""
 
 import re
 from collections.abc import Iterator
@@ -8,173 +8,143 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
-from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter
 
-from moesim.report.layout import stages
-from moesim.report.plots.canvas import CHARACTERS_AN_INCH, Plot, panels, title, wrapped
+from moesim.report.layout import gpu_names, named_stages
+from moesim.report.plots.canvas import CHARACTERS_AN_INCH, Plot, legend, panels, small_multiples, title
+from moesim.report.plots.charts import describe
 from moesim.report.ranking import Entry, Ranking
-from moesim.report.style import HEAT, SMALL
+from moesim.report.style import SMALL, colours, markers
 from moesim.system.hardware import Hardware
 from moesim.system.topology import NO_LINK, Topology
 
-MOST_IN_DIAGRAM = 16  # GPUs
+_MOST_IN_DIAGRAM = 16  # GPUs
 _MOST_SPELLED_OUT = 8  # GPUs; more leave no room for words and signs
 _MOST_IN_COLUMN = 4  # GPUs
-_MOST_COLUMNS = _MOST_LABELS = 16  # of a map
-_PART_FILL = "#E3EFF7"
-_NAMES = {
+_SHADES = ListedColormap(colormaps["YlGnBu"](np.linspace(0.2, 1, 128)))  # the palest would hide an idle link
+_CAPTION = "Each link's mean use over the run, in its busier direction."
+_KINDS = {  # by their names in a Topology
     "nvlink": "NVLink",
     "network": "NIC",
     "pcie": "PCIe",
     "switch": "PCIe switch",
-    "dram": "Host memory",
-    "disk": "Disk",
+    "dram": "host memory",
+    "disk": "disk",
 }
 
 
 def draw(ranking: Ranking) -> Iterator[Plot]:
     """The baseline and the best policy, at the sweep point with the most GPUs and then the busiest link."""
-
-    def interest(entry: Entry) -> tuple[int, float]:
-        return len(entry.array("memory_bytes")), entry.array("link_use").max(initial=0)
-
-    chosen = max(ranking.ran, key=interest)
-    point = chosen.point
-    pair = dict.fromkeys([point.ran[0], point.ranked[0]])
-    entries = [entry for entry in pair if interest(entry)[0] > 1] or [chosen]
-    busiest = max(interest(entry)[1] for entry in entries)
-    if interest(chosen)[0] == 1 or not busiest:
+    chosen = max(ranking.ran, key=lambda entry: (entry.gpus, entry.array("link_use").max(initial=0)))
+    pair = dict.fromkeys([chosen.point.ran[0], chosen.point.ranked[0]])
+    entries = [entry for entry in pair if entry.gpus > 1] or [chosen]
+    busiest = max(entry.array("link_use").max(initial=0) for entry in entries)
+    if chosen.gpus == 1 or not busiest:
         return
-    # The palest colours would hide an idle link.
-    shades = ListedColormap(colormaps[HEAT](np.linspace(0.2, 1, 128)))
-    colours = ScalarMappable(Normalize(0, busiest), shades)
-    for entry in entries:
-        topology = Topology(Hardware.model_validate(entry.scenario["hardware"]))
-        use = entry.array("link_use").reshape(-1, 2).max(axis=1).repeat(2)  # [links] of the busier direction
-        name = ", ".join(filter(None, [entry.name, point.title]))
-        small = topology.hardware.count <= MOST_IN_DIAGRAM
-        figure = (_diagram if small else _map)(topology, use, colours, name, stages(entry.scenario))
-        scale = figure.colorbar(colours, ax=figure.axes, location="bottom", shrink=0.5, aspect=30, pad=0.06)
-        scale.set_label("Share of the link's capacity in use")
-        scale.ax.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
-        scale.ax.locator_params(nbins=4)
-        scale.outline.set_visible(False)
-        caption = f"The links under {name}: mean use over the run, in each link's busier direction."
-        if topology.hardware.count > MOST_IN_DIAGRAM:
-            caption += " Kinds of link that carried nothing are left out."
-        elif topology.hardware.count > _MOST_SPELLED_OUT:
-            caption += " Numbers beside links are percentages."
-        yield Plot(figure, caption, [entry], is_diagram=True)
+    if chosen.gpus > _MOST_IN_DIAGRAM:
+        yield _by_gpu(entries)
+    else:
+        yield from (_Diagram(entry, busiest).plot() for entry in entries)
 
 
-def _diagram(
-    topology: Topology, use: np.ndarray, colours: ScalarMappable, name: str, parts: dict[str, range]
-) -> Figure:
+def _links(entry: Entry) -> tuple[Topology, np.ndarray]:
+    """And `[links]`: the use of each in its busier direction."""
+    use = entry.array("link_use").reshape(-1, 2).max(axis=1).repeat(2)
+    return Topology(Hardware.model_validate(entry.scenario["hardware"])), use
+
+
+def _by_gpu(entries: list[Entry]) -> Plot:
+    colour, marker = colours(_KINDS), markers(_KINDS)
+
+    def fill(axes: Axes, own: list[Entry]) -> None:
+        (topology, use), names = _links(own[0]), gpu_names(own[0].scenario)
+        for kind, label in _KINDS.items():
+            if (links := getattr(topology, kind))[0] != NO_LINK and use[links].any():
+                [line] = axes.plot(100 * use[links], color=colour[kind], marker=marker[kind], markersize=2, label=label)
+                describe(line, (names.get(gpu, "") for gpu in range(len(links))))
+        axes.update_datalim([(0, 0)])
+
+    groups = {entry.title: [entry] for entry in entries}
+    figure = small_multiples(groups, fill, "GPU", "Link in use (%)", across=1, sharey=True)
+    legend(figure, {str(line.get_label()): line for axes in figure.axes for line in axes.lines})
+    return Plot(figure, f"{_CAPTION} Kinds of link that carried nothing are left out.", entries)
+
+
+class _Diagram:
     """From the top: hosts, switches, GPUs, each node's NVLink, and the network, whose links pass behind that."""
-    hardware, gpus = topology.hardware, np.arange(topology.hardware.count)
-    x = gpus + 0.4 * topology.node
-    levels = {"host": 2.0 if hardware.pcie_switch else 1.0, "switch": 1.0, "nvlink": -1.0}
-    levels["network"] = -2.0 if topology.nvlink[0] != NO_LINK else -1.0
-    figure, [[axes]] = panels(1, 1, 1, wide=hardware.count > _MOST_IN_COLUMN)
-    roomy = hardware.count <= _MOST_SPELLED_OUT
 
-    def box(members: np.ndarray, y: float, text: str, fill: str = "#F2F2F2") -> None:
-        left, right = x[members].min() - 0.42, x[members].max() + 0.42
-        axes.add_patch(Rectangle((left, y - 0.2), right - left, 0.4, fc=fill, ec="#777777", lw=0.6, zorder=3))
-        axes.text((left + right) / 2, y, text, ha="center", va="center", size=SMALL, zorder=4)
+    def __init__(self, entry: Entry, busiest: float) -> None:
+        self.entry, (self.topology, self.use) = entry, _links(entry)
+        self.hardware, self.shades = self.topology.hardware, ScalarMappable(Normalize(0, busiest), _SHADES)
+        self.x = np.arange(entry.gpus) + 0.4 * self.topology.node  # of each GPU, whose y is 0
+        self.is_roomy = entry.gpus <= _MOST_SPELLED_OUT
+        self.figure, [[self.axes]] = panels(1, 1, 1, wide=entry.gpus > _MOST_IN_COLUMN)
 
-    def link(number: int, at: float, ends: tuple[float, float], label_at: float) -> None:
-        axes.plot(
-            [at, at], ends, color=colours.to_rgba(use[number]), linewidth=3.5 if roomy else 2.5, solid_capstyle="butt"
-        )
-        text = _percent(use[number]) if roomy else _percent(use[number]).strip("%").replace("<0", "<")
-        axes.annotate(text, (at, label_at), (3, 0), textcoords="offset points", va="center", size=SMALL)
+    def plot(self) -> Plot:
+        for gpu, x in enumerate(self.x):
+            self._box(np.array([x]), 0, f"GPU {gpu}" if self.is_roomy else str(gpu), "white")
+        self._servers(self._hosts() + 0.55)
+        self._fabric()
+        self.axes.set_axis_off()
+        self.axes.margins(0.01, 0.02)
+        self.axes.autoscale_view()  # with no axis, nothing else does that before the layout is measured
+        title(self.axes, self.entry.title, [])
+        self.figure.set_figheight(0.45 * self.axes.dataLim.height + 0.8)
+        shares = FuncFormatter(lambda share, _: f"{100 * share:g}%")
+        scale = self.figure.colorbar(self.shades, ax=self.axes, location="bottom", shrink=0.5, aspect=30, format=shares)
+        scale.set_label("Share of the link's capacity in use")
+        scale.ax.locator_params(nbins=4)
+        caption = _CAPTION if self.is_roomy else f"{_CAPTION} Numbers beside links are percentages."
+        return Plot(self.figure, caption, [self.entry], is_diagram=True)
 
-    for gpu in gpus:
-        box(gpus[[gpu]], 0, f"GPU {gpu}" if roomy else str(gpu), "white")
-        if topology.pcie[gpu] != NO_LINK:
-            link(topology.pcie[gpu], x[gpu], (0, 1), 0.5)
-        if topology.nvlink[gpu] != NO_LINK:
-            link(topology.nvlink[gpu], x[gpu] - 0.12 * (hardware.nodes > 1), (0, -1), -0.5)
-        if topology.network[gpu] != NO_LINK:
-            link(
-                topology.network[gpu],
-                x[gpu] - 0.33 * (levels["network"] < -1),
-                (0, levels["network"]),
-                levels["network"] + 0.5,
-            )
-    for switch in np.unique(topology.switch[topology.switch != NO_LINK]):
-        members = gpus[topology.switch == switch]
-        box(members, levels["switch"], "PCIe switch" if len(members) * 5 > hardware.count else "switch")
-        link(switch, x[members].mean(), (1, 2), 1.5)
-    for node in range(hardware.nodes):
-        members = gpus[topology.node == node]
-        inside = {"memory": topology.dram[members[0]], "disk": topology.disk[members[0]]}
-        uses = [f"{part} {_percent(use[number])}" for part, number in inside.items() if number != NO_LINK]
-        if hardware.pcie:
-            host = (
-                ", ".join([f"host {node}", *uses])
-                if hardware.nodes <= 1 + (hardware.count > _MOST_IN_COLUMN)
-                else "host"
-            )
-            box(members, levels["host"], host)
-    for domain in np.unique(topology.domain[topology.nvlink != NO_LINK]):
-        box(gpus[topology.domain == domain], levels["nvlink"], "NVLink")
-    for part, own in parts.items():
-        fits = len(part) <= CHARACTERS_AN_INCH * 0.75 * figure.get_figwidth() * len(own) / hardware.count
-        text = part if fits else re.sub(r"([a-z])[a-z]+ |,", r"\1", part)  # "prefill 0, stage 1" is "p0 s1"
-        box(gpus[own], levels["host"] + 0.55, text, _PART_FILL)
-    if topology.network[0] != NO_LINK:
-        box(gpus, levels["network"], "network")
-    axes.set_axis_off()
-    axes.margins(0.01, 0.02)
-    axes.autoscale_view()  # with no axis, nothing else does that before the layout is measured
-    title(axes, name, [])
-    figure.set_figheight(0.45 * axes.dataLim.height + 0.8)
-    return figure
+    def _hosts(self) -> float:
+        """Return their height."""
+        topology, hardware = self.topology, self.hardware
+        height = 2 if hardware.pcie_switch else 1
+        for link, x in zip(topology.pcie, self.x, strict=True):
+            self._link(link, x, 0, 1, 0.5)
+        for link in np.unique(topology.switch[topology.switch != NO_LINK]):
+            xs = self.x[topology.switch == link]
+            self._box(xs, 1, "PCIe switch" if len(xs) * 5 > hardware.count else "switch")
+            self._link(link, xs.mean(), 1, 2, 1.5)
+        has_room = hardware.nodes <= 1 + (hardware.count > _MOST_IN_COLUMN)
+        for node in range(hardware.nodes if hardware.pcie else 0):
+            inside = {"memory": topology.dram[node * hardware.gpus], "disk": topology.disk[node * hardware.gpus]}
+            uses = [f"{part} {_percent(self.use[link])}" for part, link in inside.items() if link != NO_LINK]
+            self._box(self.x[topology.node == node], height, ", ".join([f"host {node}", *uses]) if has_room else "host")
+        return height
 
+    def _servers(self, height: float) -> None:
+        room = 0.75 * CHARACTERS_AN_INCH * self.figure.get_figwidth() / self.entry.gpus  # over each GPU
+        for name, _, gpus, _ in (stage for stage in named_stages(self.entry.scenario) if stage.name):
+            short = re.sub(r"([a-z])[a-z]+ |,", r"\1", name)  # "prefill 0, stage 1" is "p0 s1"
+            self._box(self.x[gpus], height, name if len(name) <= room * len(gpus) else short, "#E3EFF7")
 
-def _map(topology: Topology, use: np.ndarray, colours: ScalarMappable, name: str, parts: dict[str, range]) -> Figure:
-    """A panel for each kind of link, in which a cell is a GPU's link of that kind and a row is a node."""
-    hardware = topology.hardware
-    links = {kind: getattr(topology, field) for field, kind in _NAMES.items()}
-    used = {kind: use[each] for kind, each in links.items() if each[0] != NO_LINK and use[each].any()}
-    by_node = 4 <= hardware.gpus <= _MOST_COLUMNS
-    width = hardware.gpus if by_node else 8
-    rows = -(-hardware.count // width)
-    figure, axes = panels(1, max(len(used), 1), max(min(0.14 * rows, 3.0), 0.5) + 1.0, sharey=True)
-    for each, (kind, shares) in zip(axes[0], used.items(), strict=False):
-        cells = np.pad(shares, (0, rows * width - len(shares)), constant_values=np.nan).reshape(rows, width)
-        each.pcolormesh(cells, cmap=colours.cmap, norm=colours.norm, edgecolors="white", linewidth=0.3)
-        each.set(ylim=(rows, 0), frame_on=False)
-        each.set_title(f"{kind}\nup to {_percent(shares.max())}", size=SMALL)
-        each.set_xticks(np.arange(0, width, max(width // 4, 1)) + 0.5, range(0, width, max(width // 4, 1)))
-        each.set_xlabel("GPU in node" if by_node else "GPU in row")
-        each.tick_params(length=0, labelrotation=0)
-        each.grid(False)
-    _label_rows(axes[0, -1], parts, width)
-    marked_rows = np.arange(0, rows, -(-rows // 16))
-    axes[0, 0].set_yticks(marked_rows + 0.5, marked_rows * (1 if by_node else width))
-    axes[0, 0].set_ylabel("Node" if by_node else "First GPU of row")
-    axes[0, 0].annotate(wrapped(name, 40), (0, 1), (0, 24), "axes fraction", "offset points", size=SMALL, weight="bold")
-    return figure
+    def _fabric(self) -> None:
+        topology = self.topology
+        has_nvlink, has_network = topology.nvlink[0] != NO_LINK, topology.network[0] != NO_LINK
+        depth = -2 if has_nvlink else -1  # of the network
+        for nvlink, nic, x in zip(topology.nvlink, topology.network, self.x, strict=True):
+            self._link(nvlink, x - 0.12 * has_network, 0, -1, -0.5)
+            self._link(nic, x - 0.33 * has_nvlink, 0, depth, depth + 0.5)
+        for domain in np.unique(topology.domain) if has_nvlink else ():
+            self._box(self.x[topology.domain == domain], -1, "NVLink")
+        if has_network:
+            self._box(self.x, depth, "network")
 
+    def _box(self, xs: np.ndarray, y: float, text: str, fill: str = "#F2F2F2") -> None:
+        left, right = xs.min() - 0.42, xs.max() + 0.42
+        self.axes.add_patch(Rectangle((left, y - 0.2), right - left, 0.4, fc=fill, ec="#777777", lw=0.6, zorder=3))
+        self.axes.text((left + right) / 2, y, text, ha="center", va="center", size=SMALL, zorder=4)
 
-def _label_rows(axes: Axes, parts: dict[str, range], width: int) -> None:
-    """Names the servers or stages of each row on its right; where they are many, only where their role changes."""
-    firsts = list(parts.items())
-    if not firsts:
-        return
-    if len({own[0] // width for _, own in firsts}) > _MOST_LABELS:
-        firsts = list({name.split()[0]: (f"{name} on", own) for name, own in reversed(firsts)}.values())
-    rows: dict[int, list[str]] = {}
-    for name, own in firsts:
-        rows.setdefault(own[0] // width, []).append(name)
-    for row, names in rows.items():
-        text = names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}"
-        axes.annotate(text, (width, row + 0.5), (3, 0), textcoords="offset points", va="center", size=SMALL)
+    def _link(self, link: int, x: float, start: float, end: float, label_at: float) -> None:
+        if link == NO_LINK:
+            return
+        share, width = self.use[link], 3.5 if self.is_roomy else 2.5
+        self.axes.plot([x, x], [start, end], color=self.shades.to_rgba(share), linewidth=width, solid_capstyle="butt")
+        text = _percent(share) if self.is_roomy else _percent(share).strip("%").replace("<0", "<")
+        self.axes.annotate(text, (x, label_at), (3, 0), textcoords="offset points", va="center", size=SMALL)
 
 
 def _percent(share: float) -> str:
