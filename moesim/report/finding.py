@@ -192,7 +192,7 @@ def _headroom(ranking: Ranking, winners: list[Entry]) -> Iterator[str]:
     if beaten := [
         entry for entry in entries if entry.seconds > 1.005 * at[entry.point].seconds
     ]:  # shown as under 1.00×
-        yield f"It is the slower{_where(ranking, beaten)}, since it is ideal in one thing, such as hits, and not in time."
+        yield f"It is the slower{_where(ranking, beaten)}, being ideal in one thing, such as hits, but not in time."
 
 
 def _lossy(ranking: Ranking) -> Iterator[str]:
