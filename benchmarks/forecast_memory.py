@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 
-from moesim.models.forecast import Activations, add_forecasts, choose_profile
+from moesim.forecast import Activations, add_forecasts, choose_profile
 from moesim.trace import Trace
 
 EXPERTS, TOP_K, HIDDEN, TOKENS = 256, 8, 7168, 256

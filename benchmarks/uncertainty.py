@@ -20,14 +20,14 @@ from rich.progress import Progress
 from scipy.stats import mannwhitneyu, spearmanr
 
 import moesim
+from moesim.forecast import regression, signals
+from moesim.forecast.layer import LayerForecast
 from moesim.models.bayes.capture import capture_checkpoint
 from moesim.models.bayes.checkpoint import load_checkpoint
 from moesim.models.capture import Routing, find_routers, intercept, record
 from moesim.models.capture.assemble import assemble
 from moesim.models.capture.generate import Capture
 from moesim.models.capture.pretrained import load_pretrained
-from moesim.models.forecast import regression, signals
-from moesim.models.forecast.layer import LayerForecast
 from moesim.models.prompts import Sampling, read_prompts
 from moesim.policies.cache.posterior import Posterior
 from moesim.policies.drift import FEWEST_REQUESTS, by_request, has_changed

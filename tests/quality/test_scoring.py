@@ -11,11 +11,11 @@ from transformers import PreTrainedTokenizerFast
 
 from moesim.errors import InputError
 from moesim.folder import Folder
+from moesim.forecast import choose_profile
 from moesim.models.bayes.checkpoint import Header, build_model, load_checkpoint, save_checkpoint
 from moesim.models.bayes.image_data import read_images
 from moesim.models.bayes.text_data import learn_tokenizer
 from moesim.models.capture import Routing, find_routers, intercept, record
-from moesim.models.forecast import choose_profile
 from moesim.policies import Routing as RoutingPolicy
 from moesim.quality.scoring import Trial, measure_quality, quality_figures
 from moesim.trace import Provenance, Trace, load_trace, save_trace

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from moesim.errors import InputError
+from moesim.forecast import signal_pieces
 from moesim.models.bayes.access import access_probabilities
 from moesim.models.bayes.checkpoint import Checkpoint, load_checkpoint, model_mapping
 from moesim.models.bayes.image_data import read_images
@@ -21,7 +22,6 @@ from moesim.models.bayes.transformer import KVCache
 from moesim.models.capture import record
 from moesim.models.capture.hidden import with_hidden
 from moesim.models.device import describe_device, pick_device
-from moesim.models.forecast import signal_pieces
 from moesim.models.prompts import read_prompts
 from moesim.trace import Provenance, Signal, Trace
 from moesim.trace.signal import STEP

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from moesim.errors import InputError
 from moesim.files import atomic
+from moesim.forecast import Posterior
 from moesim.models.bayes.adapter import Adapter
 from moesim.models.bayes.config import AdapterConfig, Config, ImageConfig
 from moesim.models.bayes.image_model import ImageModel
 from moesim.models.bayes.layer import moe_layers
 from moesim.models.bayes.transformer import TokenModel
-from moesim.models.forecast import Posterior
 
 KEY = "moesim.checkpoint"
 OPTIMIZER = "optimizer/"  # the prefix of the tensors that only an unfinished run keeps

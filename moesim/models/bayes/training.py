@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from moesim.errors import InputError
 from moesim.folder import Folder
+from moesim.forecast import Posterior
 from moesim.models.bayes.adapter import Adapter
 from moesim.models.bayes.checkpoint import Checkpoint, Header, Model, build_model, load_checkpoint, save_checkpoint
 from moesim.models.bayes.config import AdapterConfig, Config, ImageConfig, Schedule
@@ -23,7 +24,6 @@ from moesim.models.bayes.image_task import ImageTask
 from moesim.models.bayes.router import Routing, bayesian_routers, load_balancing_loss
 from moesim.models.bayes.token_task import TokenTask
 from moesim.models.capture import find_routers, intercept
-from moesim.models.forecast import Posterior
 
 if TYPE_CHECKING:
     from moesim.models.bayes.machine import Machine, Served

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from moesim.models.forecast import (
+from moesim.forecast import (
     Activations,
     Posterior,
     add_forecasts,

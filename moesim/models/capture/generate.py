@@ -13,6 +13,7 @@ import torch
 from rich.progress import Progress
 
 from moesim.errors import InputError
+from moesim.forecast import Posterior
 from moesim.models.capture.assemble import Request, assemble
 from moesim.models.capture.parts import Part
 from moesim.models.capture.pretrained import Pretrained, brief
@@ -20,7 +21,6 @@ from moesim.models.capture.prose import prose_tokens
 from moesim.models.capture.recorder import gate_weights, record
 from moesim.models.capture.routers import find_routers
 from moesim.models.device import describe_device
-from moesim.models.forecast import Posterior
 from moesim.models.prompts import Prompt, Sampling
 from moesim.trace import Provenance, Trace
 

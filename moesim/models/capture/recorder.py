@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from moesim.errors import InputError
+from moesim.forecast import Posterior
 from moesim.models.capture.assemble import LOOK_AHEADS, Request, assemble
 from moesim.models.capture.layouts import Routing
 from moesim.models.capture.routers import Call, Scoring, find_routers, shares, watch
-from moesim.models.forecast import Posterior
 from moesim.trace import Provenance, Trace
 
 

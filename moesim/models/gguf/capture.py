@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from moesim.errors import InputError, located
-from moesim.models.forecast import choose_profile
+from moesim.forecast import choose_profile
 from moesim.models.prompts import Prompt, Sampling
 from moesim.system.model import Model
 from moesim.system.readers.gguf_header import first_part, read_header

@@ -7,9 +7,9 @@ from tempfile import TemporaryFile
 import numpy as np
 
 from moesim.errors import InputError
-from moesim.models.forecast.layer import LayerForecast
-from moesim.models.forecast.spans import MAX_FIT_TOKENS, WINDOW, Activations, Span, context_start
-from moesim.models.forecast.split import (
+from moesim.forecast.layer import LayerForecast
+from moesim.forecast.spans import MAX_FIT_TOKENS, WINDOW, Activations, Span, context_start
+from moesim.forecast.split import (
     calibration_requests,
     signal_pieces,
     signal_requests,

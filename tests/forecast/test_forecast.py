@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from moesim.errors import InputError
-from moesim.models.forecast import (
+from moesim.forecast import (
     Activations,
     add_forecasts,
     calibration_requests,
@@ -14,7 +14,7 @@ from moesim.models.forecast import (
     regression,
     signals,
 )
-from moesim.models.forecast.regression import DRIFT, DRIFT_TOKENS, NOISE, SHARPNESS, BayesianLinear, recall_errors
+from moesim.forecast.regression import DRIFT, DRIFT_TOKENS, NOISE, SHARPNESS, BayesianLinear, recall_errors
 from moesim.trace import Trace, load_trace
 from moesim.trace.coverage import measure, outcomes
 

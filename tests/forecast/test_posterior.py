@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from moesim.models.forecast import Activations, Posterior, log_variances, posterior, regression
+from moesim.forecast import Activations, Posterior, log_variances, posterior, regression
 from moesim.trace import Trace, load_trace, save_trace
 
 RNG = np.random.default_rng(0)

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.signal import lfilter
 
-from moesim.models.forecast.regression import MAX_WIDTH, BayesianLinear, Link, principal_directions, recall_errors
-from moesim.models.forecast.spans import Span
+from moesim.forecast.regression import MAX_WIDTH, BayesianLinear, Link, principal_directions, recall_errors
+from moesim.forecast.spans import Span
 
 ROUTING_SCALE = 2.0  # the logits and gate weights are few, so each gets a wider prior than a coordinate of the input
 _TINY = 1e-6

@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
-from moesim.models.forecast.regression import MAX_WIDTH, principal_directions
-from moesim.models.forecast.spans import MAX_FIT_TOKENS, WINDOW, Activations
+from moesim.forecast.regression import MAX_WIDTH, principal_directions
+from moesim.forecast.spans import MAX_FIT_TOKENS, WINDOW, Activations
 from moesim.trace import Trace
 
 PRIOR_TOKENS = 0.02  # the prior is worth this many tokens for each coordinate of the input
