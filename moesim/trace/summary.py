@@ -13,7 +13,7 @@ LAGS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 SAMPLE_IDS = 2**22
 _CURVE_POINTS = 256
 _MOST_PROBABILITIES = 2**24  # scored for each signal
-_FORESIGHT = ("forecast.", "next_gate.", "access")
+_PREDICTIVE_SIGNALS = ("forecast.", "next_gate.", "access")
 
 
 def summarise(trace: Trace) -> dict[str, Any]:
@@ -99,7 +99,9 @@ def _forecasts(trace: Trace) -> dict[str, Any]:
     lengths = np.diff(trace.bounds) * ~trace.profile
     requests = ~trace.profile & ((np.cumsum(lengths) - lengths) * trace.layers * trace.experts < _MOST_PROBABILITIES)
     names = [
-        name for name in sorted(trace.signals) if name.startswith(_FORESIGHT) and trace.signals[name].holds_chances
+        name
+        for name in sorted(trace.signals)
+        if name.startswith(_PREDICTIVE_SIGNALS) and trace.signals[name].holds_chances
     ]
     skills = {name: asdict(measure(trace, name, requests=requests)) for name in names}
     for name, skill in skills.items():
