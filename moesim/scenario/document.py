@@ -45,8 +45,9 @@ def parse_document(text: str, name: str) -> Document:
     document, yaml = Document(name), YAML(typ="safe", pure=True)
     if sum(map(text.count, (",", ": ", "- "))) > 2 * MAX_VALUES:  # parsing them would take many seconds
         raise InputError(f"{name}: {_TOO_MANY}")
+    text = _TAB_AFTER_TEXT.sub(" ", text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
     try:
-        roots = [root for root in yaml.compose_all(_TAB_AFTER_TEXT.sub(" ", text)) if root.tag != _TAG + "null"]
+        roots = [root for root in yaml.compose_all(text) if root.tag != _TAG + "null"]
         if len(roots) > 1:
             raise InputError(f"{name}, line {_line(roots[1])}: this is in a second document. Remove the '---' above.")
         if roots:

@@ -94,6 +94,7 @@ def test_a_fault_is_named_with_its_place_and_mend(scenario, more, old, new, mess
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.replace(": ", ":\t").replace("\n", "\t\n").encode(),
+        lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         lambda text: ("---\n" + text.replace("\n", "  \n\n") + "---\n").encode(),
     ],
 )
