@@ -130,7 +130,8 @@ def _standing(ranking: Ranking, winners: list[Entry]) -> str:
         verdict = "is ahead in this run"
     else:
         verdict = "is fastest" if outright[0].point.baseline.competes else "is the fastest ranked policy"
-    ties = f", and ties with {rivals} at {len(leads) - len(outright)}" if rivals else ""
+    tied = [entry for entry in leads if entry.tied_with]
+    ties = f", and ties with {rivals}{_where(ranking, tied)}" if tied else ""
     return f"{verdict}{_where(ranking, outright)}{ties}"
 
 

@@ -174,11 +174,11 @@ def test_a_small_topology_gives_each_links_use(compare):
     assert texts(draw("topology", results)[0]).count("40%") >= 2  # 2 MB each way in 5 ms, at 1 GB/s
 
 
-def test_a_large_topology_has_a_cell_for_each_gpus_link(compare):
+def test_a_large_topology_has_a_point_for_each_gpus_link(compare):
     model = BY_HAND["model"] | {"experts": 256}
     results, _ = compare({"far": {}}, [tokens(255), tokens(254)], model=model, **cluster(32, 8))
-    cells = draw("topology", results)[0].figure.axes[0].collections[0].get_array().reshape(32, 8)
-    assert np.argwhere(cells).tolist() == [[0, 0], [0, 1], [31, 6], [31, 7]]
+    uses = {line.get_label(): line.get_ydata() for line in draw("topology", results)[0].figure.axes[0].lines}
+    assert np.flatnonzero(sum(uses.values())).tolist() == [0, 1, 254, 255]
 
 
 def test_a_chart_has_its_panels_figures_and_the_labels_that_it_shared(compare):
@@ -197,8 +197,8 @@ def test_a_timeline_shows_the_same_steps_of_the_baseline_and_the_best(compare):
     assert best["title"] == "roomy" and {row for bars in best["data"] for row in bars["y"]} == {0}
 
 
-def test_memory_is_drawn_only_where_it_is_short_or_some_policy_pays_more(compare):
-    assert not draw("memory", compare({"a": {}, "b": {}}, sweep={"budget.experts": [2, 4]})[0])
+def test_memory_is_not_drawn_if_it_has_one_part_that_never_differs(compare):
+    assert not draw("memory", compare({"a": {}, "b": {}})[0])
     assert draw("memory", compare({"lru": {}, "roomy": ROOMY})[0])
 
 

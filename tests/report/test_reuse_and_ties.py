@@ -11,6 +11,7 @@ from simulating import BY_HAND, tokens
 from moesim.report.finding import finding
 from moesim.report.intervals import Blocks, Sample
 from moesim.report.ranking import Ranking
+from moesim.report.summary import summarise
 from moesim.report.terminal import print_results
 
 ROOMY = {"set": {"budget.experts": 4}}
@@ -92,12 +93,13 @@ def test_a_ratio_whose_interval_spans_one_is_a_tie_everywhere(compare, capsys):
 
 def test_a_sweep_counts_its_wins_and_ties_apart(compare):
     results, _ = compare({"lru": {}, "roomy": ROOMY}, sweep={"budget.experts": [2, 4]})
-    assert "roomy is fastest at 1 of 2 sweep points, and ties with lru at 1" in finding(Ranking(results))[0]
+    [answer] = finding(Ranking(results))
+    assert "roomy is fastest at budget.experts = 2, and ties with lru at budget.experts = 4" in answer
 
 
 def test_with_no_interval_none_is_called_fastest(compare):
-    text = " ".join(finding(Ranking(compare({"lru": {}, "roomy": ROOMY}, workload={"requests": 1})[0])))
-    assert "roomy is ahead in this run" in text and "too few independent requests" in text
+    summary = summarise(Ranking(compare({"lru": {}, "roomy": ROOMY}, workload={"requests": 1})[0]))
+    assert "roomy is ahead in this run" in summary.answer and "too few independent requests" in summary.trust[0]
 
 
 def test_a_lossy_policy_within_the_noise_gains_nothing(compare):

@@ -22,7 +22,7 @@ def test_a_lead_is_put_down_to_the_time_that_was_saved(compare):
 
 def test_a_tie_is_given_no_cause(compare):
     [why] = summarise(Ranking(compare({"a": {}, "b": {}})[0])).why
-    assert why.startswith("a computes for 23.1% of its busy time; the longest wait is waiting for weights, 76.9%.")
+    assert why.startswith("a computes for 23% of the time that it has work, and waits for the rest.")
 
 
 def test_the_requests_share_out_every_miss_after_the_warm_up(compare):

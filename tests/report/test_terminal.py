@@ -47,7 +47,7 @@ def test_a_bound_is_marked_and_never_wins(compare, printed):
     lines = printed(compare({"lru": {}, "none": {"cache": "none"}, "best": {"cache": "belady"}})[0])
     assert row(lines, "best")[:3] == ["-", "best", "(bound)"]
     assert row(lines, "lru")[0] == row(lines, "none")[0] == "1"
-    assert "The baseline, lru, is unbeaten" in " ".join(lines)
+    assert "The baseline, lru, ties with none" in " ".join(lines)
 
 
 def test_a_lossy_policy_has_a_price_and_no_rank(compare, printed):
@@ -85,7 +85,9 @@ def test_the_finding_covers_the_whole_sweep_and_not_its_best_point(compare):
 
 def test_a_run_that_decodes_nothing_is_ranked_by_its_first_token(compare, printed):
     workload = {"prompt_tokens": 3, "output_tokens": 1}
-    assert "Ranked by mean TTFT." in printed(compare({"lru": {}, "roomy": ROOMY}, workload=workload)[0])
+    assert "Ranked by mean TTFT (time to first token)." in printed(
+        compare({"lru": {}, "roomy": ROOMY}, workload=workload)[0]
+    )
 
 
 def test_labels_stay_text_notes_come_once_and_lines_fit(compare, printed):
@@ -95,7 +97,7 @@ def test_labels_stay_text_notes_come_once_and_lines_fit(compare, printed):
     assert max(map(len, lines)) <= 80
     assert row(lines, "[red]x[/red]") and row(lines, r"a\x1b[2Jb")
     assert lines.count("note: Mind this.") == 1
-    assert "Ranked by mean TPOT; synthetic routing." in lines
+    assert "Ranked by mean TPOT (time per output token); synthetic routing." in lines
 
 
 def test_batching_policies_are_shown_with_ttft_and_tokens_a_second(compare, printed):

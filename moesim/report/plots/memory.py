@@ -17,11 +17,13 @@ _MOST_ROWS = 20
 
 
 def draw(ranking: Ranking) -> Iterator[Plot]:
-    ledgers = np.unique([entry.array("memory_bytes").max(axis=0) for entry in ranking.ran], axis=0)
-    if np.count_nonzero(ledgers) < 2:  # it has one part, which is the same in every run
+    entries, pair, fullest = ranking.ran, contrast(ranking), cache(_fullest)
+    ledgers = np.unique(
+        [each.array("memory_bytes")[gpu] for each in entries for gpu, _ in fullest(each).values()], axis=0
+    )
+    if np.count_nonzero(ledgers) < 2:  # it has one part, which is the same in every run and pool
         return
     unit, size = ("GB", 1e9) if ledgers.max() >= 1e9 else ("MB", 1e6)
-    entries, pair, fullest = ranking.ran, contrast(ranking), cache(_fullest)
 
     def bars(entry: Entry) -> Bars:
         return {pool: entry.array("memory_bytes")[gpu] / size for pool, (gpu, _) in fullest(entry).items()}
