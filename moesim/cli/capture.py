@@ -39,7 +39,10 @@ def command(
     device: Annotated[
         str, typer.Option(help="auto, cpu, cuda, cuda:N, or spread over all GPUs and the host.")
     ] = "auto",
-    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], typer.Option(help="Of the weights.")] = "auto",
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        typer.Option(help="Of the weights. auto is their own, or float32 where a CPU is faster so and has room."),
+    ] = "auto",
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the model's own code.")] = False,
     forecasts: Annotated[bool, typer.Option(help="Fit forecasts, and the routers' variance.")] = True,

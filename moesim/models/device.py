@@ -1,9 +1,10 @@
-"""Choosing a torch device, and naming it for a provenance."""
+"""Choosing a torch device and its precision, and naming it for a provenance."""
 
 import platform
 import re
 from pathlib import Path
 
+import psutil
 import torch
 
 from moesim.errors import InputError
@@ -20,6 +21,12 @@ def pick_device(name: str) -> torch.device:
             f"--device {name}: torch {torch.__version__} finds no such device. Choose from: {', '.join(present)}."
         )
     return torch.device(name)
+
+
+def prefers_float32(device: torch.device, parameters: int) -> bool:
+    """Without AVX-512, a CPU multiplies 16-bit weights up to eight times slower. That matters once they are large."""
+    is_slow = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX512"
+    return is_slow and 1e9 < 4 * parameters < psutil.virtual_memory().total / 3
 
 
 def describe_device(device: torch.device) -> str:

@@ -14,7 +14,7 @@ from transformers.utils import cached_file, logging
 
 from moesim.errors import InputError
 from moesim.models.capture.routers import find_routers
-from moesim.models.device import pick_device
+from moesim.models.device import pick_device, prefers_float32
 from moesim.models.prompts import Prompt, with_fixed_date
 
 
@@ -63,6 +63,8 @@ def load_pretrained(
         config_file = Path(cached_file(name, "config.json", revision=revision))
         described = json.loads(config_file.read_text(encoding="utf-8"))
         tokenizer = AutoTokenizer.from_pretrained(name, **source)
+        if dtype == "auto" and where and not described.get("quantization_config"):
+            dtype = "float32" if prefers_float32(where, empty.num_parameters()) else dtype
         options: dict[str, Any] = {"dtype": dtype, "device_map": None if where else "auto"}
         if thinker:
             options["config"] = thinker
