@@ -8,14 +8,16 @@ each text is cut into requests of 32 tokens in and 32 out; those of its first qu
 
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from printing import Table, print_tables
+from real_traces import SHIPPED
 
 import moesim
 from moesim.trace import Trace, load_trace
 
-GRANITE = Path(__file__).parent.parent / "traces" / "granite-chat.safetensors"
 SERVERS, ORDERS, PIECE = 4, 6, 64
 SETTINGS = {  # the experts' room, and requests for each server; or under Poisson arrivals, roughly that many
     "resident, 3": (None, 3, False),
@@ -37,9 +39,7 @@ def shuffled(trace: Trace, seed: int) -> Trace:
 
 def cut(path: str) -> Trace:
     trace = load_trace(Path(path))
-    starts = [
-        np.arange(first, last - PIECE + 1, PIECE) for first, last in zip(trace.bounds, trace.bounds[1:], strict=False)
-    ]
+    starts = [np.arange(first, last - PIECE + 1, PIECE) for first, last in pairwise(trace.bounds)]
     profile = np.concatenate([np.arange(len(each)) < len(each) // 4 for each in starts])
     rows = (np.concatenate(starts)[:, None] + np.arange(PIECE)).ravel()
     bounds, prompts = np.arange(len(profile) + 1) * PIECE, np.full(len(profile), PIECE // 2)
@@ -67,14 +67,16 @@ def gain(model: str, trace: Trace, room: str | None, each: int, poisson: bool, s
     return usual / ours
 
 
-def main() -> None:
-    traces = {"granite-3.1-1b-a400m": load_trace(GRANITE)}
-    traces |= {model: cut(path) for model, _, path in (each.partition("=") for each in sys.argv[1:])}
-    print("| Model |", " | ".join(name + ", Poisson" * each[2] for name, each in SETTINGS.items()), "|")
+def table(traces: dict[str, Trace]) -> Table:
+    yield ["Model", *(name + ", Poisson" * poisson for name, (_, _, poisson) in SETTINGS.items())]
     for model, trace in traces.items():
         gains = [[gain(model, trace, *setting, seed) for seed in range(ORDERS)] for setting in SETTINGS.values()]
-        cells = (f"{np.mean(each):.3f} ± {np.std(each, ddof=1) / ORDERS**0.5:.3f}" for each in gains)
-        print(f"| {model} |", " | ".join(cells), "|", flush=True)
+        yield [model, *(f"{np.mean(each):.3f} ± {np.std(each, ddof=1) / ORDERS**0.5:.3f}" for each in gains)]
+
+
+def main() -> None:
+    others = {model: cut(path) for model, _, path in (each.partition("=") for each in sys.argv[1:])}
+    print_tables(table({"granite-3.1-1b-a400m": load_trace(SHIPPED / "granite-chat.safetensors")} | others))
 
 
 if __name__ == "__main__":

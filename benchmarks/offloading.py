@@ -8,7 +8,6 @@ run.
 
 import argparse
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
@@ -16,8 +15,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from printing import Table, joined, print_tables
 from real_traces import BUDGETS, Policy, Setting, replayed_only, scenarios
-from tuning import OURS, tuned
+from tuning import MISSES, OURS, tuned
 
 from moesim.policies.base import find
 from moesim.policies.cache.posterior import Posterior
@@ -27,8 +27,8 @@ from moesim.trace.coverage import outcomes
 
 BOUND = {"cache": {"name": "belady"}, "prefetch": {"name": "oracle", "distance": 4}}
 GRANITE = "granite-chat, forecasts"
+FORECASTS = ("forecast.token", "forecast.1")
 Scenarios = dict[str, dict[str, Any]]
-Table = Iterator[list[str]]
 
 
 def contest(name: str, scenario: dict[str, Any], misses: str, budgets: tuple[str, ...] = BUDGETS) -> pd.DataFrame:
@@ -58,34 +58,27 @@ def leads(table: pd.DataFrame) -> pd.DataFrame:
     return table.drop("clairvoyant", level=0, errors="ignore").groupby(level=1, sort=False).min()
 
 
-def _cell(values: Any, digits: int = 2) -> str:
-    return " / ".join(f"{value:.{digits}f}" for value in values)
-
-
 def headline(everything: Scenarios) -> Table:
-    """With the mean of each rival over the traces, after the table of traces."""
-    tables = {(name, how): contest(name, each, how) for name, each in everything.items() for how in ("fetch", "cpu")}
-    for how in ("fetch", "cpu"):
+    """Our lead on each trace, and then on each rival."""
+    tables = {(name, how): contest(name, each, how) for name, each in everything.items() for how in MISSES}
+    of_ids = [name for name in everything if "," not in name]
+    for how in MISSES:
         yield [f"Misses: {how}", "TPOT (ms)", "Lead in the mean", "Lead at p99", "Best rival", "Clairvoyant"]
         for name in everything:
             lead, means = leads(table := tables[name, how]), table["mean"].xs(BUDGETS[1], level=1)
-            cells = _cell(lead.ms, 1), _cell(lead["mean"]), _cell(lead.p99), means.drop("clairvoyant").idxmin()
+            cells = joined(lead.ms, 1), joined(lead["mean"]), joined(lead.p99), means.drop("clairvoyant").idxmin()
             yield [name, *cells, f"{means['clairvoyant']:.2f}" if how == "fetch" else ""]
-        of_ids = pd.concat(leads(tables[name, how]) for name in everything if "," not in name)
-        yield [
-            "**From ids alone**",
-            "",
-            *(f"**{geometric_mean(of_ids[each]):.3f}**" for each in ("mean", "p99")),
-            "",
-            "",
-        ]
+        yield ["**From ids alone**", "", *_overall([leads(tables[name, how]) for name in of_ids]), "", ""]
         yield []
     yield ["Rival", "Granite, forecasts", "With the CPU", "From ids alone", "With the CPU"]
+    columns = [[tables[name, how] for name in names] for names in ([GRANITE], of_ids) for how in MISSES]
     for label in list(tuned(GRANITE, "fetch"))[1:]:
-        groups = [GRANITE], [name for name in everything if "," not in name]
-        found = [[tables[name, how] for name in names] for names in groups for how in ("fetch", "cpu")]
-        ratios = [[table["mean"][label, BUDGETS[1]] for table in each if label in table.index] for each in found]
+        ratios = [[table["mean"][label, BUDGETS[1]] for table in each if label in table.index] for each in columns]
         yield [label, *(f"{geometric_mean(each):.2f}" if each else "" for each in ratios)]
+
+
+def _overall(found: list[pd.DataFrame]) -> list[str]:
+    return [f"**{geometric_mean(pd.concat(found)[figure]):.3f}**" for figure in ("mean", "p99")]
 
 
 def cold(everything: Scenarios) -> Table:
@@ -94,8 +87,8 @@ def cold(everything: Scenarios) -> Table:
     for name, scenario in everything.items():
         if "," not in name:
             found.append(lead := leads(contest(name, scenario | {"trace": replayed_only(scenario["trace"])}, "fetch")))
-            yield [name, _cell(lead["mean"]), _cell(lead.p99)]
-    yield ["**Geometric mean**", *(f"**{geometric_mean(pd.concat(found)[each]):.3f}**" for each in ("mean", "p99"))]
+            yield [name, joined(lead["mean"]), joined(lead.p99)]
+    yield ["**Geometric mean**", *_overall(found)]
 
 
 def elsewhere(everything: Scenarios) -> Table:
@@ -108,7 +101,7 @@ def elsewhere(everything: Scenarios) -> Table:
     yield ["Granite, forecasts", f"Lead in the mean at {' / '.join(budgets)}", "Lead at p99"]
     for name, change in ({"As above": {}} | changes).items():
         lead = leads(contest(GRANITE, granite | change, "fetch", budgets))
-        yield [name, _cell(lead["mean"]), _cell(lead.p99)]
+        yield [name, joined(lead["mean"]), joined(lead.p99)]
 
 
 class Ablated(Posterior):
@@ -117,7 +110,7 @@ class Ablated(Posterior):
     without: str = ""
 
     def forecasts(self) -> list[str]:
-        whole = Effort.on(self.world, tuple({"forecast.1", "forecast.token"} - {self.without}))
+        whole = Effort.on(self.world, tuple(set(FORECASTS) - {self.without}))
         self.effort = {
             "neighbours": replace(whole, followed=0, remembered=0),
             "searches within a token": replace(whole, searches=whole.searches[-1:]),
@@ -136,14 +129,13 @@ class Ablated(Posterior):
 
 def ablation(everything: Scenarios) -> Table:
     """On profile requests, where these choices were made. A part that is taken out is still charged for."""
-    parts = "neighbours", "searches within a token", "the tokens before", "the long-run rate's hedge"
+    parts = ["neighbours", "searches within a token", "the tokens before", "the long-run rate's hedge", *FORECASTS]
     changes: dict[str, Policy] = {part: {"cache": {"name": "ablated", "without": part}} for part in parts}
-    changes |= {part: {"cache": {"name": "ablated", "without": part}} for part in ("forecast.token", "forecast.1")}
     changes |= {"prefetching": {"prefetch": {"name": "none"}}, "chunks": {"prefetch": OURS["prefetch"] | {"chunks": 1}}}
     settings = {name: Setting.for_tuning(scenario) for name, scenario in everything.items()}
     yield ["Without", "Mean TPOT grows by, on average", "At most", "p99, on average", "At most"]
     for part, change in changes.items():
-        names = [name for name in settings if "forecasts" in name or not part.startswith("forecast.")]
+        names = [name for name in settings if "forecasts" in name or part not in FORECASTS]
         growth = np.array([settings[name].typical(OURS | change) / settings[name].typical(OURS) for name in names])
         yield [part, *(f"{each(growth[:, column]) - 1:.1%}" for column in (0, 1) for each in (geometric_mean, max))]
 
@@ -161,35 +153,29 @@ def charges(everything: Scenarios) -> Table:
 
     yield ["Policy", "Charged (µs a layer)", "Measured, over `lru`"]
     plain = microseconds({})
-    for cache, prefetch in (
-        ("lfu", "none"),
-        ("flashmoe", "none"),
-        ("lfu-forecast", "top-b"),
-        ("finemoe",) * 2,
-        ("posterior",) * 2,
-    ):
+    pairs = {"lfu": "none", "flashmoe": "none", "lfu-forecast": "top-b", "finemoe": "finemoe", "posterior": "posterior"}
+    for cache, prefetch in pairs.items():
         charged, taken = microseconds({"cache": {"name": cache}, "prefetch": {"name": prefetch}})
         yield [f"`{cache}` + `{prefetch}`", f"{charged:.1f}", f"{taken - plain[1]:.1f}"]
 
 
 def calibration(everything: Scenarios) -> Table:
     trace = everything[GRANITE]["trace"]
-    forecasts = ["forecast.1", "forecast.token"]
     yield ["The forecast holds", "Mean TPOT (ms)", "p99"]
     for name, variant in {
         "Nothing": replace(trace, signals={}),
-        "Its top k, taken as certain": _flattened(trace, forecasts, by_rank=False),
-        "Its ranking, with one calibrated chance for each rank": _flattened(trace, forecasts, by_rank=True),
+        "Its top k, taken as certain": _flattened(trace, by_rank=False),
+        "Its ranking, with one calibrated chance for each rank": _flattened(trace, by_rank=True),
         "A chance for each token and expert": trace,
     }.items():
         setting = Setting(everything[GRANITE] | {"trace": variant})
-        yield [name, *map(_cell, np.transpose([setting.tpot(OURS, budget) for budget in BUDGETS]))]
+        yield [name, *map(joined, np.transpose([setting.tpot(OURS, budget) for budget in BUDGETS]))]
 
 
-def _flattened(trace: Trace, names: list[str], by_rank: bool) -> Trace:
+def _flattened(trace: Trace, by_rank: bool) -> Trace:
     """Keep only the order of each forecast's experts. The chance for a rank is measured on profile requests."""
     signals = {}
-    for name in names:
+    for name in FORECASTS:
         chances = (np.arange(trace.experts) < trace.top_k).astype(float)
         if by_rank:
             used = [
@@ -221,12 +207,7 @@ def main() -> None:
         parser.error(f"there is no part {unknown.pop()}. Choose from {', '.join(PARTS)}.")
     everything = dict(scenarios(arguments.public))
     for part in arguments.parts or PARTS:
-        heading = True
-        for cells in PARTS[part](everything):
-            if cells:
-                line = f"| {' | '.join(cells)} |"
-                print(f"\n{line}\n{'|---' * len(cells)}|" if heading else line, flush=True)
-            heading = not cells
+        print_tables(PARTS[part](everything))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,22 @@
 """p99 TPOT of `time-aware` against every published placement and replica pair, on requests that no placement saw.
 
-    python benchmarks/placement.py [--mixtral ROUTING.npz] [--only TEXT] [--csv FILE]
+    python benchmarks/placement.py [--public FOLDER] [--only TEXT]
 
-The Mixtral rows need real routing, one array `[tokens, 32, 2]` a request: see docs/findings/clusters.md.
+The Mixtral rows need FOLDER, with the public traces of real_traces.py. docs/findings/clusters.md has the method.
 """
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from printing import Table, joined, print_tables
+from real_traces import SHIPPED
 
 import moesim
 
-GRANITE = Path(__file__).parent.parent / "traces" / "granite-chat.safetensors"
 HELD_OUT_TOKENS = 6144  # about what each real trace has outside its profile
-BASELINE, OURS, BOUND = "eplb + nearest", "time-aware", "bound"
 TWO_NODES = {"preset": "dgx-h100", "nodes": 2, "gpus": 4}
 CLUSTERS = {
     "4 H100": {"hardware": {"preset": "dgx-h100", "gpus": 4}},
@@ -55,78 +57,69 @@ GRID = {
 }
 
 
-def policies(redundant):
-    eplb = {"name": "eplb", "redundant": redundant}
-    replicas = ("nearest", "random", "balanced", "fewest-experts", "lplb")[: 5 if redundant else 1]
-    return {
-        **{f"eplb + {replica}": {"placement": eplb, "replica": replica} for replica in replicas},
-        OURS: {"placement": {"name": "time-aware", "redundant": redundant}, "replica": "time-aware"},
-    }
+def policies(extra: int) -> dict[str, Any]:
+    """By label. The first four use no extra slots, and `oracle` is the bound."""
+    lines: dict[str, Any] = {name: {"placement": name} for name in ("contiguous", "round-robin", "affinity", "oracle")}
+    for replica in ("nearest", "random", "balanced", "fewest-experts", "lplb")[: 5 if extra else 1]:
+        lines[f"{replica} {extra}"] = {"placement": {"name": "eplb", "redundant": extra}, "replica": replica}
+    return lines | {f"ours {extra}": {"placement": {"name": "time-aware", "redundant": extra}, "replica": "time-aware"}}
 
 
-def compare(routing, hardware, redundancies, batch):
-    """One row for each redundancy. Requests arrive with 128 tokens of context, so each step has `batch` tokens."""
+def compare(scenario: dict[str, Any], extras: tuple[int, ...], batch: int) -> Iterator[dict[str, Any]]:
+    """A row of p99 TPOTs for each number of extra slots. Requests arrive prefilled, so a step has `batch` tokens."""
     output = min(max(HELD_OUT_TOKENS // batch, 12), 128)
-    workload = {
-        "concurrency": batch,
-        "requests": max(HELD_OUT_TOKENS // output, batch),
-        "prompt_tokens": 128,
-        "output_tokens": output + 1,
-        "prefilled": True,
-        "max_batch": batch,
-        "max_batch_tokens": batch,
-    }
-    lines = {name: {"placement": name} for name in ("contiguous", "round-robin", "affinity")}
-    lines[BOUND] = {"placement": "oracle"}
-    lines |= {f"{label}@{extra}": line for extra in redundancies for label, line in policies(extra).items()}
-    table = moesim.run(routing | CLUSTERS[hardware] | {"workload": workload, "policies": lines})
-    assert (table["status"] == "ok").all() and not table["misses"].any(), table["status"].tolist()
-    p99 = dict(zip(table["policy"], table["tpot_p99_ms"], strict=True))
-    for extra in redundancies:
-        own = {label.removesuffix(f"@{extra}"): ms for label, ms in p99.items() if label.endswith(f"@{extra}")}
-        yield {"redundant": extra, "batch": batch} | {label: ms for label, ms in p99.items() if "@" not in label} | own
-
-
-def summarise(table):
-    published = table.drop(columns=["model", "hardware", "redundant", "batch", OURS, BOUND])
-    return table[["model", "hardware", "redundant", "batch", BASELINE, OURS, BOUND]].assign(
-        **{
-            "best published": published.idxmin(axis=1),
-            "gain on eplb + nearest": table[BASELINE] / table[OURS],
-            "gain on best published": published.min(axis=1) / table[OURS],
+    workload = {"concurrency": batch, "max_batch": batch, "max_batch_tokens": batch, "prefilled": True}
+    workload |= {"requests": max(HELD_OUT_TOKENS // output, batch), "prompt_tokens": 128, "output_tokens": output + 1}
+    lines = {label: line for extra in extras for label, line in policies(extra).items()}
+    table = moesim.run(scenario | {"workload": workload, "policies": lines}).set_index("policy")
+    assert (table.status == "ok").all() and not table.misses.any(), table.status.tolist()
+    for extra in extras:
+        p99, ours = table.tpot_p99_ms[list(policies(extra))], table.loc[f"ours {extra}"]
+        assert p99.min() >= p99["oracle"] - 1e-9, "the bound was passed"
+        yield {
+            "extra": extra,
+            "batch": batch,
+            "nearest": p99[f"nearest {extra}"],
+            "ours": ours.tpot_p99_ms,
+            "choosing": ours.tpot_mean_ms * ours.t_policy_s / ours.total_s,
+            "bound": p99["oracle"],
+            "best": p99.drop(["oracle", ours.name]).min(),
         }
-    )
 
 
-def main():
+def tables(rows: pd.DataFrame) -> Table:
+    """Times are those of the smallest batch that has 8 tokens or more."""
+    yield ["Model", "GPUs", "Extra slots", "`eplb` + `nearest`", "`time-aware`", "Bound", *map(str, BATCHES)]
+    for setting, own in rows.groupby(["model", "cluster", "extra"], sort=False):
+        times = own[own.batch >= 8].iloc[0][["nearest", "ours", "bound"]]
+        gains = {row.batch: joined([row.nearest / row.ours, row.best / row.ours]) for row in own.itertuples()}
+        yield [*map(str, setting), *(f"{each:.2f}" for each in times), *(gains.get(batch, "") for batch in BATCHES)]
+    yield []
+    yield [f"Of {len(rows)} settings", "Over 2% behind the best published pair", "Over 2% ahead", "Least gain"]
+    for name, ours in {"As charged": rows.ours, "If its choosing were free": rows.ours - rows.choosing}.items():
+        gain = rows.best / ours
+        yield [name, str((gain < 0.98).sum()), str((gain > 1.02).sum()), f"{gain.min():.2f}"]
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--mixtral", type=Path, help="real routing of Mixtral-8x7B; its first half is the profile")
-    parser.add_argument("--only", default="", help="keep the settings whose 'model hardware' has this text")
-    parser.add_argument("--csv", type=Path, help="write every pair's p99 TPOT to this new file")
+    parser.add_argument("--public", type=Path, metavar="FOLDER")
+    parser.add_argument("--only", default="", help="keep the settings whose 'model cluster' has this text")
     options = parser.parse_args()
-    if options.csv and options.csv.exists():
-        parser.error(f"{options.csv} exists. Choose another name.")
     sources = {
-        "mixtral-8x7b": options.mixtral and {"trace": options.mixtral, "profile": "50%"},
-        "granite-3.1-1b-a400m": {"trace": GRANITE},
+        "mixtral-8x7b": options.public and {"trace": options.public / "mixtral-8x7b.npz", "profile": "50%"},
+        "granite-3.1-1b-a400m": {"trace": SHIPPED / "granite-chat.safetensors"},
         "deepseek-v3": {"trace": {"requests": 128, "prompt_tokens": 0, "decode_tokens": 64}},
     }
     rows = [
-        {"model": model, "hardware": hardware} | row
+        {"model": model, "cluster": cluster} | row
         for model, (clusters, batches) in GRID.items()
-        for hardware, redundancies in clusters.items()
-        if sources[model] and options.only in f"{model} {hardware}"
+        for cluster, extras in clusters.items()
+        if sources[model] and options.only in f"{model} {cluster}"
         for batch in batches
-        for row in compare({"model": model} | sources[model], hardware, redundancies, batch)
+        for row in compare({"model": model} | sources[model] | CLUSTERS[cluster], extras, batch)
     ]
-    table = pd.DataFrame(rows).sort_values(["model", "hardware", "redundant", "batch"])
-    if options.csv:
-        table.to_csv(options.csv, index=False)
-    summary = summarise(table)
-    print("p99 TPOT in ms. deepseek-v3 is on synthetic routing.")
-    print(summary.to_string(index=False, float_format="%.3f"))
-    print(f"Least gain on the best published pair: {summary['gain on best published'].min():.3f}")
-    print(f"Settings where anything passes the bound: {(table.iloc[:, 4:].min(axis=1) < table[BOUND] - 1e-9).sum()}")
+    print_tables(tables(pd.DataFrame(rows)))
 
 
 if __name__ == "__main__":

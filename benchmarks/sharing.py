@@ -1,6 +1,6 @@
 """Offloading on four GPUs, and with 16 requests in flight: ours against the best published combination.
 
-    python benchmarks/sharing.py links|batching [FOLDER of public traces] [--only TEXT]
+    python benchmarks/sharing.py links|batching [--public FOLDER] [--only TEXT]
 
 Each side picks its policies on profile requests, one kind at a time, and then runs on the other requests. Prints
 Markdown tables, and each side's choice to stderr. docs/findings/clusters.md has the method.
@@ -15,6 +15,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
+from printing import Table, print_tables
 from real_traces import SHIPPED, public_traces
 
 import moesim
@@ -165,19 +166,23 @@ HEADS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", choices=["links", "batching"])
-    parser.add_argument("folder", nargs="?", type=Path)
+    parser.add_argument("--public", type=Path, metavar="FOLDER", help="holds the public traces of real_traces.py")
     parser.add_argument("--only", default="", help="keep the traces whose name has this text")
     options = parser.parse_args()
     measure = links if options.table == "links" else batching
-    sources = {name: source for name, source in _sources(options.folder) if options.only in name}
+    sources = {name: source for name, source in _sources(options.public) if options.only in name}
+    print_tables(_tables(measure, sources))
+
+
+def _tables(measure: Callable[..., Iterator[float]], sources: dict[str, dict[str, Any]]) -> Table:
     for cpu in (False, True):
-        print(f"\n| {'With' if cpu else 'Without'} the CPU | {' | '.join(HEADS[measure])} |\n{'|---' * 9}|")
+        yield [f"{'With' if cpu else 'Without'} the CPU", *HEADS[measure]]
         rows = []
         for name, source in sources.items():
             rows.append(list(measure(name, source, cpu)))
-            print(f"| {name} | {' | '.join(f'{cell:.2f}' for cell in rows[-1])} |", flush=True)
-        means = (f"{geometric_mean(column):.2f}" for column in zip(*rows, strict=True))
-        print(f"| Geometric mean | {' | '.join(means)} |")
+            yield [name, *(f"{cell:.2f}" for cell in rows[-1])]
+        yield ["Geometric mean", *(f"{geometric_mean(column):.2f}" for column in zip(*rows, strict=True))]
+        yield []
 
 
 def _sources(folder: Path | None) -> Iterator[tuple[str, dict[str, Any]]]:
