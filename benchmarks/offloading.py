@@ -21,7 +21,8 @@ from tuning import MISSES, OURS, tuned
 
 from moesim.policies.base import find
 from moesim.policies.cache.posterior import Posterior
-from moesim.policies.predictors.posterior import Effort
+from moesim.policies.predictors.effort import Effort
+from moesim.policies.registry import find
 from moesim.trace import Signal, Trace
 from moesim.trace.coverage import outcomes
 

@@ -214,9 +214,9 @@ class Forgetful(Posterior):
 
     def start(self) -> None:
         super().start()
-        few, many = self.predictor._extremes
-        self.predictor._extremes = np.stack([few, few + self.heed * (many - few)])
-        self.predictor._seen[-1] = 1
+        few, many = self.predictor.weight_range
+        self.predictor.weight_range = np.stack([few, few + self.heed * (many - few)])
+        self.predictor.rates.seen[-1] = 1
 
 
 def caches(model: str, folder: Path) -> None:
