@@ -81,7 +81,7 @@ def compare(scenario: dict[str, Any], extras: tuple[int, ...], batch: int) -> It
             "batch": batch,
             "nearest": p99[f"nearest {extra}"],
             "ours": ours.tpot_p99_ms,
-            "choosing": ours.tpot_mean_ms * ours.t_policy_s / ours.total_s,
+            "chooses": ours.t_policy_s > 0,
             "bound": p99["oracle"],
             "best": p99.drop(["oracle", ours.name]).min(),
         }
@@ -95,10 +95,9 @@ def tables(rows: pd.DataFrame) -> Table:
         gains = {row.batch: joined([row.nearest / row.ours, row.best / row.ours]) for row in own.itertuples()}
         yield [*map(str, setting), *(f"{each:.2f}" for each in times), *(gains.get(batch, "") for batch in BATCHES)]
     yield []
-    yield [f"Of {len(rows)} settings", "Over 2% behind the best published pair", "Over 2% ahead", "Least gain"]
-    for name, ours in {"As charged": rows.ours, "If its choosing were free": rows.ours - rows.choosing}.items():
-        gain = rows.best / ours
-        yield [name, str((gain < 0.98).sum()), str((gain > 1.02).sum()), f"{gain.min():.2f}"]
+    gain = rows.best / rows.ours
+    yield ["Settings", "It chooses in", "Over 2% ahead of the best pair", "Over 2% behind", "Least gain"]
+    yield [*map(str, (len(rows), rows.chooses.sum(), (gain > 1.02).sum(), (gain < 0.98).sum())), f"{gain.min():.3f}"]
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ class Cluster:
     batch: int  # requests that are expected to decode in a step, over all GPUs
     profile: History
     rng: np.random.Generator
+    capacity: np.ndarray  # [links] bytes a second, after the faults so far
     # Of slots `[steps, tokens, layers, k]`, a unit's places and the tokens' homes: `[steps, layers]` of dispatch plus
     # combine, on idle links as fast as they are now.
     link_seconds: Callable[[np.ndarray, int, np.ndarray], np.ndarray]
@@ -36,6 +37,12 @@ class Cluster:
     def slowdown(self) -> np.ndarray:
         """`[gpus]`: how many times longer each takes to compute, after the faults so far."""
         return np.ones(self.system.gpus)
+
+    @property
+    def is_slowed(self) -> bool:
+        """Whether a fault has changed the speed of any GPU or link."""
+        nominal = self.system.topology.capacity
+        return bool((self.slowdown != 1).any() or (self.capacity[: len(nominal)] != nominal).any())
 
 
 @dataclass(frozen=True, eq=False)

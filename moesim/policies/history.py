@@ -11,6 +11,7 @@ from moesim.trace import statistics
 from moesim.trace.trace import CHUNK_TOKENS, Trace
 
 WARM_CHUNK, WARM_STEPS = 1024, 64  # the tokens that warm a cache: at once, then one at a time
+_MOST_DRAWN = 2048  # tokens
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,15 @@ class History:
     def sample(self, tokens: int) -> np.ndarray:
         """The expert ids of at most that many tokens, evenly spaced: `[tokens, layers, k]`."""
         return self._trace.ids[self._rows[:: max(1, -(-len(self._rows) // tokens))]]
+
+    def draw(self, tokens: int, rng: np.random.Generator) -> np.ndarray:
+        """As `sample`, but a load table's tokens are drawn. It does not say which experts go together, so none do."""
+        if not self.is_table:
+            return self.sample(tokens)
+        top_k, odds = self._trace.top_k, self.rates / (1 - self.rates + 1e-9)
+        # Pareto sampling: taking the k smallest gives each expert very nearly its own rate.
+        draws = (rng.logistic(size=(min(tokens, _MOST_DRAWN), len(layer))) - np.log(layer) for layer in odds)
+        return np.stack([each.argpartition(top_k - 1, axis=1)[:, :top_k].astype(np.int16) for each in draws], axis=1)
 
     @cached_property
     def replay(self) -> tuple[Trace, np.ndarray, np.ndarray]:

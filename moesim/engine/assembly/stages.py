@@ -48,7 +48,8 @@ class StageBuilder:
         """Its requests reach `lengths` `[requests]`, and `batch` of them run together."""
         self.fleet, self.job, system = fleet, job, job.system
         self.traffic, self.counters = Traffic(system, fleet.fabric), Counters(system)
-        self.cluster = Cluster(system, site, batch, job.profile, fleet.rng, self.traffic.all_to_all_seconds)
+        links = fleet.fabric.capacity, self.traffic.all_to_all_seconds
+        self.cluster = Cluster(system, site, batch, job.profile, fleet.rng, *links)
         self.policies = {kind: choice.make() for kind, choice in job.choices.items() if kind != "balancer"}
         for kind in sorted(self.policies.keys() - {*GPU_KINDS, "batching"}):
             self.policies[kind].cluster = self.cluster
@@ -97,14 +98,18 @@ class StageBuilder:
     def _timing(self, gpus: list[Gpu]) -> Timing:
         """With what policies pay: the stage's own if they are ever asked, and a GPU's for the layers that can miss."""
         system = self.job.system
-        unasked = {*GPU_KINDS, "replica"} if self.placement.replicas.shape[2] == 1 else GPU_KINDS
-        asked = [policy for kind, policy in self.policies.items() if kind not in unasked]
+        asked = [policy for kind, policy in self.policies.items() if kind not in {*GPU_KINDS, "replica"}]
+        replica = [self.replica] if self.placement.replicas.shape[2] > 1 else []
         can_miss = np.zeros((system.model.layers, system.gpus))
-        decisions = np.array([_decision_seconds(asked, system, gpu) for gpu in range(system.gpus)])
+        decisions, choosing = (
+            np.array([_decision_seconds(policies, system, gpu) for gpu in range(system.gpus)])
+            for policies in (asked, replica)
+        )
         for gpu in gpus:
             can_miss[:, gpu.number] = share = gpu.cache.can_miss()
             decisions[gpu.number] += share.mean() * _decision_seconds(gpu.policies, system, gpu.number)
-        return Timing(system, can_miss, any(policy.predicts for gpu in gpus for policy in gpu.policies), decisions)
+        predicts = any(policy.predicts for gpu in gpus for policy in gpu.policies)
+        return Timing(system, can_miss, predicts, np.array([decisions + choosing, decisions]))
 
 
 def _decision_seconds(policies: Iterable[Policy], system: System, gpu: int) -> np.ndarray:

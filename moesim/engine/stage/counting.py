@@ -58,6 +58,11 @@ class TokenCounter(Struct):
         self._unit_of = np.arange(placement.nowhere + 1) // placement.places
         self.fetches_all, self._block = self.watched or table is None or not placement.copies[:, :-1].all(), 0
 
+    @property
+    def asks(self) -> bool:
+        """Whether the replica policy chooses in each step."""
+        return self._choose.given
+
     def _ask(self, placement: Placement) -> None:
         tokens, layers = self.step.tokens, slice(self.first, self.last)
         ids, homes = self.step.ids[None, :tokens, layers].copy(), self.homes[:tokens].copy()

@@ -40,6 +40,7 @@ class StepPlan(Struct):
     _time_halves: Hook
     _route_halves: Hook
     _even_out: Hook
+    _price_replicas: Hook
     _offloads: bool
     _has_links: bool
     _has_lost: bool  # some expert has no copy
@@ -87,9 +88,13 @@ class StepPlan(Struct):
         self._ids = placement.slots.reshape(len(placement.slots), -1)
         self._has_lost = not placement.copies[:, :-1].all()
         self.counter.move_to(placement)
+        self._price_replicas = Hook(self._ask_if_free if self.counter.asks else None)
         self.counters.count_by(placement.slots)
         for batch in self._batches:
             batch.counts = np.zeros((len(placement.slots), placement.nowhere + 1))
+
+    def _ask_if_free(self) -> None:
+        self.timing.free_replicas = self.counter.replica.is_free(self.step.tokens, self.placement)
 
     def _share_perfectly(self) -> None:
         layers, halves = slice(self.counter.first, self.counter.last), self._batches[1:] * self.halved
@@ -111,6 +116,8 @@ class StepPlan(Struct):
                 rank = token % self._group_size if self._group_size > 1 else 0
                 self.counter.homes[token] = group * self._group_size + rank
         self._sort_tokens()
+        if self._price_replicas.given:
+            self._price_replicas.run()
         timing.time_parts(whole)
         if self.halved:
             self._time_halves.run()

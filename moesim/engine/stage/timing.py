@@ -47,8 +47,10 @@ class Timing(Struct):
     slowdown: Floats  # [gpus] faults raise it; it is zero for one that has failed
     offload: Floats2  # [layers, gpus] seconds
     part_of: Ints
+    free_replicas: bool  # this step does not pay for the replica policy
     _predicts: bool
-    _decisions: Floats2  # [gpus, 2] seconds of a layer, and of each of the step's tokens
+    # [with and without the replica policy's, gpus, 2] seconds of a layer, and of each of the step's tokens
+    _decisions: Floats3
     _parts: Floats3
     _reaches: Floats2
     _experts: Floats3
@@ -110,7 +112,8 @@ class Timing(Struct):
         for count in batch.tokens:
             tokens += count
         for gpu, slowdown in enumerate(self.slowdown):
-            batch.deciding[gpu] = (self._decisions[gpu, 0] + self._decisions[gpu, 1] * tokens) * (slowdown > 0)
+            decisions = self._decisions[int(self.free_replicas), gpu]
+            batch.deciding[gpu] = (decisions[0] + decisions[1] * tokens) * (slowdown > 0)
             routing = parts[ROUTER, gpu] + parts[DISPATCH, gpu] + batch.deciding[gpu]
             offload = batch.offload * (slowdown > 0)
             for layer, part in enumerate(self.part_of):

@@ -5,7 +5,7 @@ from moesim.policies.placement._local_search import Prices, improve
 from moesim.policies.placement._replicating import Replicating
 from moesim.policies.placement.base import EMPTY, Placement
 from moesim.policies.placement.eplb import Eplb, even_out
-from moesim.policies.replica import time_aware
+from moesim.policies.replica._solver import Solver
 from moesim.system.spec import Count
 from moesim.trace.coverage import chosen
 from moesim.trace.statistics import loads
@@ -34,9 +34,8 @@ class TimeAware(Replicating):
 
     def start(self) -> None:
         self._batch = min(self.batch or self.cluster.tokens, _TOKENS)
-        self._router, self._eplb = time_aware.TimeAware(), Eplb(redundant=self.redundant)
-        self._router.cluster = self._eplb.cluster = self.cluster
-        self._router.start()
+        self._solver, self._eplb = Solver(self.cluster), Eplb(redundant=self.redundant)
+        self._eplb.cluster = self.cluster
         self._present: np.ndarray | None = None
 
     def place(self, history: History) -> np.ndarray:
@@ -44,19 +43,16 @@ class TimeAware(Replicating):
         published = self._eplb.place(history)
         if system.units == 1:
             return published
-        tokens = self._tokens(history)
+        tokens = history.draw(_TOKENS, self.cluster.rng)
         ours = np.stack(
             [self._layouts(tokens[:, layer], layer, slots) for layer, slots in enumerate(published)], axis=1
         )
         layouts = np.array([*ours, published, *([] if self._present is None else [self._present])])
         ids = tokens[self._batches(len(tokens), 4096, least=2)]
-        size = system.parallel.attention
-        homes = np.arange(self._batch) % system.groups * size + np.arange(self._batch) % size
-        layers = np.arange(system.model.layers)
         placements = (Placement(slots, system.model.experts) for slots in layouts)
-        seconds = np.array([self._router.fastest(ids, homes, each, layers)[1].mean(axis=0) for each in placements])
+        seconds = np.array([self._solver.rehearse(ids, each) for each in placements])
         seconds[len(ours) + 1 :] *= _WORTH_MOVING
-        self._present = layouts[seconds.argmin(axis=0), layers]
+        self._present = layouts[seconds.argmin(axis=0), np.arange(system.model.layers)]
         return self._present
 
     def _layouts(self, ids: np.ndarray, layer: int, published: np.ndarray) -> np.ndarray:
@@ -71,23 +67,13 @@ class TimeAware(Replicating):
             self._improve(slots, ids, seconds, kind)
         return layouts
 
-    def _tokens(self, history: History) -> np.ndarray:
-        """`[tokens, layers, k]`. A load table says nothing of which experts go together, so they are independent."""
-        if not history.is_table:
-            return history.sample(_TOKENS)
-        top_k, rng = self.cluster.system.model.top_k, self.cluster.rng
-        # Pareto sampling: taking the k smallest gives each expert very nearly its own rate.
-        odds = history.rates / (1 - history.rates + 1e-9)
-        draws = (rng.logistic(size=(_LINK_TOKENS, len(layer))) - np.log(layer) for layer in odds)
-        return np.stack([each.argpartition(top_k - 1, axis=1)[:, :top_k].astype(np.int16) for each in draws], axis=1)
-
     def _batches(self, among: int, tokens: int, least: int) -> np.ndarray:
         """`[batches, batch]` of indices, about `tokens` in all."""
         return self.cluster.rng.integers(among, size=(int(np.clip(tokens // self._batch, least, 1024)), self._batch))
 
     def _expert_seconds(self, ids: np.ndarray, layer: int) -> tuple[np.ndarray, np.ndarray]:
         """Each expert's time in some batches, `[kinds, experts, batches]`, and each unit's kind."""
-        curves, batches = self._router.curves(self._batch), ids[self._batches(len(ids), 32_768, least=16)]
+        curves, batches = self._solver.curves(self._batch), ids[self._batches(len(ids), 32_768, least=16)]
         counts = loads(batches.swapaxes(0, 1), self.cluster.system.model.experts)  # batches stand for layers
         kinds, kind = np.unique(curves.kind[layer], return_inverse=True)
         return curves.seconds[kinds][:, counts.T], kind

@@ -1,4 +1,4 @@
-"""A replica policy sends each token to one copy of each of its experts. It is asked only if there are replicas."""
+"""A replica policy sends each token to one copy of each of its experts."""
 
 from typing import Annotated, Any
 
@@ -28,6 +28,8 @@ class Caches(Struct):
 
 
 class Replica(Policy):
+    """Write `choose`, or `table` if the choice is fixed. It is asked only if some expert has several copies."""
+
     kind = "replica"
     follows_caches = False  # True has `choose` asked for one layer at a time, as its router fires, if GPUs offload
 
@@ -44,6 +46,10 @@ class Replica(Policy):
     def table(self, placement: Placement) -> np.ndarray | None:
         """`[gpus, layers, experts + 1]` slots, if each home always takes the same copy. `choose` is then not asked."""
         return None
+
+    def is_free(self, tokens: int, placement: Placement) -> bool:
+        """Whether a step of that many tokens does none of the work of its `usage`, and so is not charged for it."""
+        return False
 
     def owners(self, placement: Placement) -> Placement:
         """The copies that offloading GPUs are warmed with, and may pin or prefetch. The others load only on demand."""

@@ -1,15 +1,15 @@
-from collections.abc import Callable
+from functools import cached_property
+from math import log2
 
 import numpy as np
 
 from moesim.policies.base import Usage
-from moesim.policies.cluster import EMPTY, Placement
-from moesim.policies.replica._expert_times import Curves
-from moesim.policies.replica._token_split import Layer, Links, route
-from moesim.policies.replica.base import Replica, halves
+from moesim.policies.cluster import Placement
+from moesim.policies.replica._solver import Solver
+from moesim.policies.replica._tables import look_up, nearest_copies, single_copies
+from moesim.policies.replica.base import Replica
 
-_SLACKS = (0.0, 0.1, 1e9)  # how much later a GPU may end to save link time, as shares of that time
-_NUDGE = 0.1  # the weight of the first half of a batch, so that the second prefers the GPUs that it left idle
+_PROFILE_TOKENS, _REHEARSED_TOKENS = 8192, 1024
 
 
 class TimeAware(Replica):
@@ -20,117 +20,55 @@ class TimeAware(Replica):
     first, and a GPU that a token visits anyway costs nothing. Last, where the choice affects traffic, it lets GPUs run
     over their shares to save link time, and lets each node serve its own tokens, and keeps whichever ends soonest.
 
+    That takes three or four launches in each layer, which can be more than it saves. So for each size of step, to a
+    power of two, it rehearses on the profile. Where a fixed table is faster it uses that and launches nothing: either
+    one copy of each expert, or `nearest`'s. With no profile, or while a fault slows a GPU or link, it always chooses.
+
     Like `fewest-experts`, it sees the whole step's routing, and gathering that is not charged. It knows which GPUs
-    and links a fault has slowed, but not what an offloading GPU has in its cache. In small batches its launches can
-    take longer than it saves.
+    and links a fault has slowed, but not what an offloading GPU has in its cache.
     """
 
     name = "time-aware"
 
-    _placement: Placement | None = None
-
     def usage(self) -> Usage:
         """Kernels count the ids, share them out and map them. One more tries the other routings side by side."""
-        return Usage(kernels=3 + self._can_save_traffic)
-
-    @property
-    def _can_save_traffic(self) -> bool:
-        """Under `all-gather`, every token crosses every link, whichever copy it takes."""
-        system = self.cluster.system
-        return system.groups > 1 and system.parallel.dispatch != "all-gather"
+        return Usage(kernels=3 + self._solver.can_save_traffic)
 
     def start(self) -> None:
-        system = self.cluster.system
-        topology, size = system.topology, system.parallel.attention
-        unit_gpus = np.arange(system.gpus).reshape(system.units, -1)
-        group = np.arange(system.gpus) // size
-        away = np.append(1 / topology.capacity, 0.0)[topology.routes].sum(axis=-1) * (group[:, None] != group)
-        mode, nodes = system.parallel.dispatch, (topology.node, topology.node[unit_gpus[:, 0]])
-        away *= self._can_save_traffic
-        self._links = Links(away[:, unit_gpus].sum(axis=2), *nodes, mode != "per-expert", mode == "hierarchical")
-        self._made_for: tuple[int, bytes] | None = None
+        self._placement: Placement | None = None
+        self._tables: dict[int, np.ndarray | None] = {}  # for that placement, by the size of a step
+
+    def is_free(self, tokens: int, placement: Placement) -> bool:
+        return not self._overrides(TimeAware, "choose") and self._faster_table(tokens, placement) is not None
 
     def choose(self, ids: np.ndarray, homes: np.ndarray, placement: Placement, layers: np.ndarray) -> np.ndarray:
-        return self.fastest(ids, homes, placement, layers)[0]
+        if (table := self._faster_table(len(homes), placement)) is not None:
+            return look_up(table, ids, homes, layers)
+        return self._solver.solve(ids, homes, placement, layers)[0]
 
-    def fastest(
-        self, ids: np.ndarray, homes: np.ndarray, placement: Placement, layers: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """What `choose` returns, and the seconds `[steps, layers]` from dispatch to the end of combine."""
-        parallel, launch = self.cluster.system.parallel, self.curves(len(homes)).launch
+    @cached_property
+    def _solver(self) -> Solver:
+        return Solver(self.cluster)
+
+    def _faster_table(self, tokens: int, placement: Placement) -> np.ndarray | None:
+        """The table for a step of that many tokens, or None if it should choose."""
+        cluster = self.cluster
+        if not (cluster.profile and cluster.system.hardware.gpu) or cluster.is_slowed:
+            return None
         if placement is not self._placement:
-            self._placement, (self._everywhere, self._divided) = placement, self._by_node(placement)
-        idle = np.tile(launch, (len(ids), len(layers), 1))
-        if not parallel.overlap or len(homes) == 1:
-            return self._best(ids, homes, placement, layers, idle)[:2]
-        # Each half reads its own weights, and hides the other's traffic only as far as it is balanced itself.
-        first, second = halves(homes, parallel.attention)
-        slots = np.empty(ids.shape, np.int32)
-        slots[:, first], seconds, busy = self._best(ids[:, first], homes[first], placement, layers, idle)
-        # A half too small to occupy every GPU can run beside the other, and then only their sum matters.
-        weight = 1.0 if len(first) * ids.shape[3] < len(launch) else _NUDGE
-        slots[:, second], more, _ = self._best(ids[:, second], homes[second], placement, layers, idle + weight * busy)
-        return slots, seconds + more - weight * busy.max(axis=2)
+            self._placement, self._tables = placement, {}
+        if (size := 2 ** round(log2(tokens))) not in self._tables:
+            self._tables[size] = self._rehearse(size, placement)
+        return self._tables[size]
 
-    def _best(
-        self, ids: np.ndarray, homes: np.ndarray, placement: Placement, layers: np.ndarray, start: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The slots, their seconds, and when each unit ends, given its `start` `[steps, layers, units]`."""
-        attempt = self._attempts(ids, homes, placement, layers, start)
-        best, busy, on_links = attempt(np.full(start.shape[:2], -np.inf))
-        seconds = self._seconds(busy, on_links, len(homes))
-        if not (self._can_save_traffic and on_links.any()) or placement.replicas.shape[2] == 1:
-            return best, seconds, busy
-        others = [attempt(slack * on_links) for slack in _SLACKS]
-        if self._everywhere.any():
-            offsets = placement.experts * self._links.gpu_node[homes, None, None]
-            own = ids + self._everywhere[layers[:, None], ids] * offsets
-            others.append(self._attempts(own, homes, self._divided, layers, start)(0 * on_links))
-        for slots, ends, on_links in others:
-            other = self._seconds(ends, on_links, len(homes))
-            np.copyto(best, slots, where=(other < seconds)[:, None, :, None])
-            np.copyto(busy, ends, where=(other < seconds)[..., None])
-            seconds = np.minimum(seconds, other)
-        return best, seconds, busy
-
-    def _attempts(
-        self, ids: np.ndarray, homes: np.ndarray, placement: Placement, layers: np.ndarray, start: np.ndarray
-    ) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """From a slack `[steps, layers]` to the slots, when each unit ends, and the seconds on the links."""
-        curves, unit = self.curves(len(homes)), np.arange(placement.nowhere) // placement.places
-        held, kind = placement.slots[layers].reshape(len(layers), -1), curves.kind[layers].take(unit, axis=1)
-        replicas = placement.replicas[layers].astype(int)
-        tables = Layer(held, unit, kind, replicas, placement.copies[layers], curves.seconds)
-        by_layer = np.ascontiguousarray(ids.swapaxes(1, 2), np.int32)
-
-        def attempt(slack: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            slots, busy = np.full(by_layer.shape, placement.nowhere, np.int32), start.copy()
-            route(by_layer, homes, self._links, tables, slack, slots, busy)
-            slots = np.ascontiguousarray(slots.swapaxes(1, 2))
-            return slots, busy, self.cluster.link_seconds(slots, placement.places, homes)
-
-        return attempt
-
-    def _seconds(self, busy: np.ndarray, on_links: np.ndarray, tokens: int) -> np.ndarray:
-        """With overlap, the other half's shared work and experts each hide up to half of this one's traffic."""
-        system, experts = self.cluster.system, busy.max(axis=2)
-        if not system.parallel.overlap or tokens < system.groups:  # halves on different GPUs hide nothing
-            return experts + on_links
-        shared = system.costs.decoding(tokens / system.groups)[system.costs.part_of].mean(axis=0).max()
-        return np.maximum(experts, on_links / 2) + np.maximum(on_links / 2 - shared, 0)
-
-    def _by_node(self, placement: Placement) -> tuple[np.ndarray, Placement]:
-        """Which experts `[layers, experts + 1]` every node has, and a placement in which each node's is its own."""
-        nodes, node = self.cluster.system.hardware.nodes, self._links.unit_node[:, None]
-        slots, layer = placement.slots, np.arange(len(placement.slots))[:, None, None]
-        there = np.zeros((len(slots), placement.experts + 1, nodes), bool)
-        there[layer, slots, node] = (slots != EMPTY) & (nodes > 1)
-        everywhere = there.sum(axis=2) == nodes
-        own = slots + everywhere[layer, slots] * node * placement.experts
-        return everywhere, Placement(own, nodes * placement.experts)
-
-    def curves(self, tokens: int) -> Curves:
-        most, slowdown = 1 << tokens.bit_length(), self.cluster.slowdown.tobytes()
-        if not self._made_for or most > self._made_for[0] or slowdown != self._made_for[1]:
-            self._made_for, self._curves = (most, slowdown), Curves.of(self.cluster, most)
-        return self._curves
+    def _rehearse(self, tokens: int, placement: Placement) -> np.ndarray | None:
+        system, solver, rng = self.cluster.system, self._solver, np.random.default_rng(0)
+        if system.parallel.overlap and 1 < tokens < 2 * system.groups:
+            return None  # choosing lets such small halves run side by side, which the solver's times leave out
+        known = self.cluster.profile.draw(_PROFILE_TOKENS, rng)
+        ids = known[rng.integers(len(known), size=(int(np.clip(_REHEARSED_TOKENS // tokens, 1, 128)), tokens))]
+        tables = [single_copies(system, placement, ids, solver.curves(tokens)), nearest_copies(system, placement)]
+        seconds = [solver.rehearse(ids, placement, table).mean() for table in tables]
+        launches = self.usage().kernels * max(gpu.launch for gpu in system.hardware.each_gpu)
+        choosing = solver.rehearse(ids, placement).mean() + launches
+        return None if choosing < min(seconds) else tables[np.argmin(seconds)]

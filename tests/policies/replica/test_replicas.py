@@ -4,11 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
-from clusters import FREE_LINK, given, job, run
+from clusters import FREE_LINK, given, job, profiled, run
 from simulating import random_ids, tokens
 
 from moesim.engine import Fleet
 from moesim.policies.placement.base import Placement
+from moesim.policies.replica._expert_times import Curves
+from moesim.policies.replica._tables import single_copies
 from moesim.trace import NO_EXPERT
 
 FREE = {"hardware.nvlink": FREE_LINK}
@@ -141,3 +143,32 @@ def test_lplb_pays_for_its_solver():
     routing, changes = [tokens(0)], {"hardware.gpu": "h100-sxm"}
     row = run(routing, given([[0, 1, 2], [0, 3, 2]], replica="lplb"), changes).figures
     assert row["t_policy_s"] == pytest.approx(100e-6 + 2 * 4.31e-6)
+
+
+def on_slow_launches(experts, **sections):
+    """Both GPUs have all four experts, of 2 ms each. The profile uses them in every pair. A launch takes 0.1 ms."""
+    pairs = tokens(*itertools.permutations(range(4), 2))
+    gpu = {"memory": "1 TB", "bandwidth": "1 TB/s", "flops": "1 TFLOP/s", "launch": "0.1 ms"}
+    changes = FREE | {"hardware.gpu": gpu, "parallel.dispatch": "all-gather", "costs.expert": experts}
+    return run(
+        profiled(pairs, [pairs], 4), given([[0, 1, 2, 3]] * 2, replica="time-aware"), changes, **sections
+    ).figures
+
+
+def test_time_aware_chooses_only_where_that_saves_more_than_its_launches():
+    """A fixed table puts a third of the pairs on one GPU, so choosing saves a third of an expert for 0.3 ms."""
+    assert on_slow_launches("2 ms")["t_policy_s"] == pytest.approx(12 * 0.3e-3)
+    assert on_slow_launches("0.2 ms")["t_policy_s"] == 0
+
+
+def test_time_aware_chooses_again_once_a_fault_slows_a_gpu():
+    assert on_slow_launches("0.2 ms", faults=[{"at": "1 ms", "gpu": 0, "speed": 0.1}])["t_policy_s"] > 0
+
+
+def test_a_table_of_single_copies_gives_each_gpu_one_expert_where_greed_would_not():
+    """On a ring of three GPUs, with the hottest experts first on the same one."""
+    cluster = policy("time-aware", layout := [[0, 1], [0, 2], [2, 1]]).cluster
+    placement, ids = Placement(np.array([layout]), 3), tokens(0, 0, 0, 1, 1, 2)[:, None]
+    table = single_copies(cluster.system, placement, ids, Curves.of(cluster, 2))
+    assert placement.slots.ravel()[table[0, 0, :3]].tolist() == [0, 1, 2]
+    assert sorted(table[0, 0, :3] // 2) == [0, 1, 2]
