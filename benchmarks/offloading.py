@@ -19,7 +19,6 @@ from printing import Table, joined, print_tables
 from real_traces import BUDGETS, Policy, Setting, replayed_only, scenarios
 from tuning import MISSES, OURS, tuned
 
-from moesim.policies.base import find
 from moesim.policies.cache.posterior import Posterior
 from moesim.policies.predictors.effort import Effort
 from moesim.policies.registry import find

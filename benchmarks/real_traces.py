@@ -10,7 +10,7 @@ import numpy as np
 
 from moesim.engine import check_needs, simulate
 from moesim.errors import Infeasible
-from moesim.policies.base import Choice
+from moesim.policies.registry import Choice
 from moesim.scenario import load_scenario
 from moesim.trace import Trace, load_trace
 from moesim.trace.importers import Options, read_trace

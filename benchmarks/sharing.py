@@ -22,7 +22,7 @@ import moesim
 from moesim.engine.gpu.multipath import relay_bytes
 from moesim.errors import InputError
 from moesim.policies import Batching, Ready
-from moesim.policies.base import find, names
+from moesim.policies.registry import find, names
 from moesim.scenario import load_scenario
 from moesim.system.deployment import amount_bytes
 from moesim.system.topology import Topology

@@ -20,7 +20,7 @@ import numpy as np
 import moesim
 from moesim.engine import simulate
 from moesim.policies import Cache
-from moesim.policies.base import find, names
+from moesim.policies.registry import find, names
 from moesim.scenario import load_scenario
 from moesim.trace import load_trace, save_trace
 from moesim.trace.synth import synthesise

@@ -216,6 +216,16 @@ def test_a_prefetcher_that_answers_with_scores_or_a_mask_is_refused(method, answ
         run({"mine": type("Mine", (Lookahead,), {method: lambda *_: answer})})
 
 
+def test_a_guess_of_keys_in_place_of_expert_ids_is_refused():
+    with pytest.raises(InputError, match="expert ids, not keys"):
+        run({"mine": type("Mine", (Lookahead,), {"guess": lambda self, _: [self.world.experts]})})
+
+
+def test_a_lookahead_with_no_guess_is_told_what_to_write():
+    with pytest.raises(InputError, match=r"needs a method `guess\(self, fired\)`"):
+        run({"mine": type("Mine", (Lookahead,), {"gues": lambda *_: []})})
+
+
 class Unusual(Exception):
     def __init__(self, *, layer):
         super().__init__(f"in layer {layer}")

@@ -12,7 +12,7 @@ def command(
     plugins: Plugins = None, markdown: Annotated[bool, typer.Option("--markdown", help="Print a table.")] = False
 ) -> None:
     """List the policies, with their options and defaults."""
-    from moesim.policies.base import DEFAULTS, find, names, options_of
+    from moesim.policies.registry import DEFAULTS, find, names, options_of
     from moesim.study.plugins import load_plugins
 
     load_plugins(plugins or [])

@@ -21,7 +21,7 @@ def command(
     force: shared.Force = False,
 ) -> None:
     """Run each policy at each sweep point and seed, and compare them."""
-    from moesim.policies.base import find
+    from moesim.policies.registry import find
     from moesim.report.publish import publish
     from moesim.report.terminal import print_results
     from moesim.scenario import load_scenario

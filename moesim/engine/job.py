@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 from moesim.engine.requests import Schedule
 from moesim.errors import Infeasible
-from moesim.policies.base import Choice
 from moesim.policies.history import History
+from moesim.policies.registry import Choice
 from moesim.system.deployment import Workload
 from moesim.system.system import System
 from moesim.trace import Trace

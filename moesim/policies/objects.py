@@ -12,7 +12,8 @@ import cloudpickle
 from pydantic import create_model
 
 from moesim.errors import InputError
-from moesim.policies.base import Options, Policy, checked_by, given, is_built_in, options_of
+from moesim.policies.base import Policy
+from moesim.policies.registry import Options, checked_by, given, is_built_in, options_of
 
 
 @dataclass(frozen=True)

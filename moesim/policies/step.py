@@ -1,4 +1,7 @@
-"""The tokens of one forward pass, and what the trace says of them."""
+"""The tokens of one forward pass, and what the trace says of them, for the engine and compiled policies.
+
+A policy in Python needs none of this: `Fired`, in `view.py`, gives it what it may see.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -15,21 +18,21 @@ Reading = Literal["chances", "ranks", "numbers"]  # what a reader needs of a sig
 
 
 class Step(Struct):
-    """It knows all their layers, so a policy may read only as far as the router that has fired.
+    """It holds the ids of every layer, so a kernel must not read past the router that has fired.
 
     The scheduler fills the same Step again for each pass. Decode tokens come first, then chunks of prompts.
     """
 
     number: int  # changes with each pass
     tokens: int
-    decoding: int
-    members: int  # requests
-    decoders: int  # the first of them. Each has one decode token, or more under speculation
+    decoding: int  # how many of the tokens are decode tokens
+    members: int  # the requests that have tokens in it
+    decoders: int  # how many of the members decode. Each has one token, or more under speculation
     rows: Ints  # [tokens] in the trace
     requests: Ints  # [tokens]
     firsts: Ints  # [members + 1] each request's first token
     done: Ints  # [members] each one's tokens before this step
-    yields: Ints  # [members] and those that the step adds: the rest of its own are rejected drafts
+    yields: Ints  # [members] each one's tokens that the step keeps; the rest are rejected drafts
     ids: Ids  # [tokens, layers, k] once they are fetched; a lossy policy changes them as each router fires
     vocabulary: Ints  # [the trace's tokens] in the model's vocabulary, or empty
     _member: Ints  # [requests + 1]; the last takes PROFILE
@@ -107,6 +110,7 @@ class Step(Struct):
                 _copy(self._wide[self.rows[token]], self.ids[token])
 
     def reader(self, name: str, reading: Reading = "chances") -> "SignalReader":
+        """The one reader that all policies share."""
         if (name, reading) not in self._readers:
             signal, known = self._signal(name, reading), self.trace.signals.get(name)
             alike = reading != "chances" and (known is None or known.holds_chances)

@@ -1,4 +1,4 @@
-"""All that a cache, prefetch or miss policy can see: its GPU, and the layer whose router has just fired.
+"""All that a cache, prefetch or miss policy can see: its `World`, and the layer whose router has just `Fired`.
 
 An expert's *key* is `layer * experts + expert`.
 """
@@ -53,59 +53,60 @@ class Future(Struct):
 class World:
     """One GPU's part of a run. Sizes are bytes and times are seconds."""
 
-    layers: int
-    experts: int
-    top_k: int
+    layers: int  # that have experts
+    experts: int  # in each layer
+    top_k: int  # experts that a token uses in a layer
     sizes: list[int]  # [layers] of an expert on this GPU
-    room: int  # for all its experts
+    room: int  # for all of this GPU's experts
     batch: int  # decode tokens that a step is expected to have, over all GPUs
-    placed: np.ndarray  # [keys] bool: the experts that this GPU answers for
-    held: np.ndarray  # [keys] ABSENT, CACHED or PINNED, as of now
-    copy_seconds: list[float]  # [layers] on idle links
-    copy_latency: float  # the part of that which each chunk pays again
-    expert_seconds: list[float]  # [layers] for one token
-    launch_seconds: float  # paid once by a layer that runs any
+    placed: np.ndarray  # [keys] whether the placement has this GPU run each expert
+    held: np.ndarray  # [keys] ABSENT (0), CACHED (1) or PINNED (2), as of now
+    copy_seconds: list[float]  # [layers] to load an expert over idle links
+    copy_latency: float  # the part of a copy's time that each chunk pays again
+    expert_seconds: list[float]  # [layers] to run an expert on one token
+    launch_seconds: float  # paid once by a layer that runs any expert
     shared_seconds: float  # between one layer's experts and the next router, roughly
-    offload_seconds: float  # the part of that which only a layer that can miss pays
+    offload_seconds: float  # the part of `shared_seconds` that only a layer that can miss pays
     forecast_seconds: float  # what `predicts` costs each layer
     forecast_bytes: int  # what reading two forecasts takes from `room`
-    operation_seconds: float  # of a Usage
+    operation_seconds: float  # of one of a Usage's operations
     cpu_costs: np.ndarray  # [layers, coefficients] for `cpu_seconds`
-    profile: History
+    profile: History  # the routing that a policy may learn from beforehand
     signals: dict[str, dict[str, Any]]  # the signals that cover the replayed tokens, with their notes
     policies: dict[str, Any]  # this GPU's cache, prefetch and miss policies, by kind
-    step: Step  # for kernels
-    future: Future | None = None
+    step: Step  # for compiled policies
+    future: Future | None = None  # for a `bound`
 
     @property
     def keys(self) -> int:
+        """`layers * experts`. An expert's key is `layer * experts + expert`."""
         return self.layers * self.experts
 
     @property
     def slots(self) -> int:
+        """How many experts fit."""
         return self.room // max(self.sizes)
 
     def cpu_seconds(self, tokens: int, layer: int) -> float:
-        """One expert on the CPU."""
+        """To run an expert on the CPU."""
         return formulas.cpu_seconds(self.cpu_costs[layer].tolist(), tokens)
 
 
 class Fired(Struct):
-    """A router has fired. The engine reuses this object, so copy what you keep.
+    """A layer's router has chosen experts for a step's tokens. The engine reuses this object, so do not keep it."""
 
-    Its properties and methods are for policies in Python. Kernels read its arrays, and `step`.
-    """
+    layer: int  # whose router it is
+    idle: float  # in `predict`: the seconds that the link is free before the next router
+    on_cpu: int  # in `predict`: how many of this layer's experts the CPU runs
 
-    layer: int
-    idle: float  # how long the copy engine has between its demand loads and the next router; for `predict`
-    on_cpu: int  # how many of its experts the CPU runs; likewise
+    # The rest of the fields are for the engine and compiled policies. In Python, use the properties and methods.
     step: Step
-    count: int
-    needed: Ints  # [count] keys
+    count: int  # of `needed`
+    needed: Ints  # the keys that this GPU must run
     loads: Ints  # [experts] the tokens of each that is needed
-    absent: int  # how many are not resident
-    choices: int  # how many of those are not on their way either
-    missing: Ints  # [choices] keys
+    absent: int  # how many of `needed` are not resident
+    choices: int  # how many of those are not on their way either, and so are in `missing`
+    missing: Ints  # keys
     answer: Ints  # where a kernel writes its keys or experts, before it returns their number
 
     def __init__(self, step: Step) -> None:
@@ -114,7 +115,7 @@ class Fired(Struct):
         self.answer, self._likeliest = np.zeros((layers + 1) * experts + 1), dict[tuple[str, float, int], Likeliest]()
 
     def give(self, values: Iterable[int]) -> int:
-        """Answer for a policy in Python."""
+        """Put a Python policy's answer in `answer`. Return its length."""
         values = values if isinstance(values, list) else list(values)
         if len(values) > len(self.answer):
             self.answer = np.zeros(len(values))
@@ -123,12 +124,12 @@ class Fired(Struct):
 
     @property
     def keys(self) -> list[int]:
-        """The distinct experts that this GPU must run."""
+        """The keys of the distinct experts that this GPU must run now."""
         return self.needed[: self.count].tolist()
 
     @property
     def tokens(self) -> list[int]:
-        """For each of them."""
+        """How many tokens each of `keys` has."""
         return self.loads[self.needed[: self.count] - self.layer * self.step.trace.experts].tolist()
 
     @property
@@ -138,7 +139,7 @@ class Fired(Struct):
 
     @property
     def decoding(self) -> int:
-        """That many of the step's tokens are decode tokens, and they come first."""
+        """How many of the step's tokens are decode tokens. They come before the prompts' tokens."""
         return self.step.decoding
 
     @property
@@ -154,7 +155,7 @@ class Fired(Struct):
 
     @property
     def ids_so_far(self) -> np.ndarray:
-        """`[tokens, layer + 1, k]`: the same, for this step's layers up to this one."""
+        """`[tokens, layer + 1, k]`: each token's experts in the layers up to this one."""
         return self.step.ids[: self.step.tokens, : self.layer + 1].copy()
 
     def signal(self, name: str) -> np.ndarray:
@@ -162,11 +163,11 @@ class Fired(Struct):
         return self.step.reader(name, "numbers").values()[:, self.layer].copy()
 
     def chance(self, name: str) -> np.ndarray:
-        """`[experts]`: by that signal, the chance that any of the step's tokens uses each expert."""
+        """`[experts]`: by a signal of probabilities, the chance that any of the step's tokens uses each expert."""
         return self.step.reader(name).chance(self.layer).copy()
 
     def chances(self, names: tuple[str, ...]) -> np.ndarray:
-        """`[len(names), experts]`: the same for several signals."""
+        """`[len(names), experts]`: `chance` for several signals."""
         return np.array([self.chance(name) for name in names])
 
     def likely(self, name: str, tail: float, most: int) -> list[int]:
@@ -180,13 +181,15 @@ class Fired(Struct):
 
 
 class GpuPolicy(Policy):
-    """A policy of which each offloading GPU has its own.
+    """A cache, prefetch or miss policy. Each offloading GPU has its own instance of each.
 
-    A built-in one makes a `_kernel` in `start`: a Struct whose compiled methods stand for its own. The engine calls
-    those directly, unless a subclass overrides the method in Python. `super()` then reaches the same kernel.
+    In each layer the engine calls `observe` on all three. It then asks the miss policy about the missing experts, the
+    cache for a victim whenever it needs a slot, and the prefetcher what to copy once the demand loads are done.
     """
 
     world: World
+    # A built-in policy makes this in `start`: a Struct whose compiled methods stand for its own. The engine calls those
+    # directly, unless a subclass overrides the method in Python. `super()` then reaches the same kernel.
     _kernel: Any = None
 
     def observe(self, fired: Fired) -> None:

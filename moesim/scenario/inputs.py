@@ -10,8 +10,8 @@ import numpy as np
 from moesim.engine import Job
 from moesim.engine.requests import DEFAULT_ARRIVALS
 from moesim.errors import InputError, located
-from moesim.policies.base import Choice, find, is_object_name
 from moesim.policies.history import History
+from moesim.policies.registry import Choice, find, is_object_name
 from moesim.scenario.objects import Objects
 from moesim.scenario.schema import Scenario
 from moesim.system.deployment import ends

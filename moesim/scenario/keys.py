@@ -6,7 +6,7 @@ from typing import Any
 
 from moesim import units
 from moesim.errors import InputError
-from moesim.policies.base import DEFAULTS, find, is_object_name, names, options_of
+from moesim.policies.registry import DEFAULTS, find, is_object_name, names, options_of
 from moesim.scenario.document import Place, parse_document
 
 _FILES = {

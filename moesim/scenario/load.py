@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from moesim.errors import InputError
-from moesim.policies.base import DEFAULTS, names
+from moesim.policies.registry import DEFAULTS, names
 from moesim.privacy import without_paths
 from moesim.scenario.document import Document, Place, read_document
 from moesim.scenario.inputs import Inputs

@@ -5,7 +5,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from moesim.errors import suggest
-from moesim.policies.base import find, options_of
+from moesim.policies.registry import find, options_of
 from moesim.scenario.document import Place
 
 _WANTED = {

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, WithJsonSchema, fie
 
 from moesim import units
 from moesim.errors import InputError
-from moesim.policies.base import DEFAULTS, Choice, find, names, options_of
+from moesim.policies.registry import DEFAULTS, Choice, find, names, options_of
 from moesim.system.costs import Costs, Engine
 from moesim.system.deployment import Budget, Fault, Kv, Parallel, Pool, Rebalance, Speculation, Workload
 from moesim.system.hardware import Hardware

@@ -13,8 +13,8 @@ import yaml
 from moesim.engine import Job, Outcome, check_needs, simulate
 from moesim.errors import Infeasible, InputError, located
 from moesim.folder import Folder
-from moesim.policies.base import find
 from moesim.policies.objects import PolicyObject, offer
+from moesim.policies.registry import find
 from moesim.privacy import shareable, without_paths
 from moesim.scenario import Comparison, Run
 from moesim.scenario.inputs import Inputs

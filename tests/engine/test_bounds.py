@@ -13,7 +13,7 @@ import moesim
 from moesim.engine import simulate
 from moesim.engine.job import check_needs
 from moesim.errors import Infeasible
-from moesim.policies.base import find, names
+from moesim.policies.registry import find, names
 from moesim.trace import Signal, Trace
 
 EXPERTS = 6

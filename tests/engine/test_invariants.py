@@ -12,7 +12,7 @@ from simulating import figures, job, random_ids
 from moesim.engine import Fleet, simulate
 from moesim.engine.metrics.counters import CAUSES
 from moesim.errors import Infeasible
-from moesim.policies.base import find, names
+from moesim.policies.registry import find, names
 from moesim.trace import Signal, Trace
 
 LAYERS, EXPERTS, LENGTH = 3, 8, 12

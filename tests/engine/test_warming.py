@@ -7,7 +7,7 @@ import pytest
 from simulating import figures, random_ids, run, tokens
 
 from moesim.policies import Cache
-from moesim.policies.base import find, names
+from moesim.policies.registry import find, names
 from moesim.trace import Signal, Trace, save_trace
 
 KEEPING = [name for name in names("cache") if find("cache", name).retains and name != "score"]

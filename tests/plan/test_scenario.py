@@ -8,7 +8,7 @@ import moesim
 from moesim.engine.outcome import COLUMNS
 from moesim.plan.scenario import planning, search
 from moesim.plan.scenario.space import MEMORY, Deployment, Space
-from moesim.policies.base import DEFAULTS, find, names
+from moesim.policies.registry import DEFAULTS, find, names
 from moesim.study.record import Record
 
 POLICIES = {name: {"cache": name} for name in ("none", "lru", "layer-lru", "lfu", "static")}

@@ -5,8 +5,8 @@ import pytest
 from simulating import figures, random_ids
 
 import moesim
-from moesim.policies.base import find, names
 from moesim.policies.cache.base import RankedCache
+from moesim.policies.registry import find, names
 from moesim.trace import Signal, Trace
 
 RANKED = [name for name in names("cache") if issubclass(find("cache", name), RankedCache)]

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from simulating import random_ids, run
 
-from moesim.policies import base
+from moesim.policies import registry
 from moesim.trace import Signal, Trace
 
 LAYERS, EXPERTS = 3, 8
 SIGNALS = ["scores", "access", "next_gate.1", "forecast.1", "forecast.token"]
-BUILT_IN = [(kind, name) for kind in base.DEFAULTS for name in base._built_in_names(kind)]
+BUILT_IN = [(kind, name) for kind in registry.DEFAULTS for name in registry._built_in_names(kind)]
 OFFLOADING = {"budget.experts": 9, "costs.cpu_expert": "7 ms", "costs.forecast": "1 us", "costs.shared": "15 ms"}
 CLUSTER = {"budget.experts": None, "hardware.gpus": 2, "workload.concurrency": 2}
 DECISIONS = ["observe", "victim", "worth", "predict", "guess", "on_cpu"]  # compiled, until a subclass overrides them
@@ -38,8 +38,8 @@ def through_super(parent, method):
 @pytest.mark.parametrize("overrides", [False, True], ids=["renamed", "through super"])
 @pytest.mark.parametrize(("kind", "name"), BUILT_IN)
 def test_a_subclass_that_changes_nothing_gives_the_same_results(kind, name, overrides, trace, monkeypatch, tmp_path):
-    parent, options = base.find(kind, name), {}
-    monkeypatch.setitem(base._registry, kind, dict(base._registry[kind]))
+    parent, options = registry.find(kind, name), {}
+    monkeypatch.setitem(registry._registry, kind, dict(registry._registry[kind]))
     methods = {each: through_super(parent, each) for each in DECISIONS if overrides and hasattr(parent, each)}
     type("Renamed", (parent,), {"name": "renamed", **methods})
     if name == "file":

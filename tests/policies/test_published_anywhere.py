@@ -6,7 +6,7 @@ from simulating import figures, job, random_ids
 
 from moesim.engine import check_needs
 from moesim.errors import Infeasible
-from moesim.policies.base import find
+from moesim.policies.registry import find
 from moesim.trace import NO_EXPERT, Signal, Trace
 
 LAYERS, EXPERTS, TOP_K = 3, 128, 4  # 128 is the most experts whose ids fit in a byte

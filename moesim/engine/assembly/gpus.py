@@ -16,8 +16,8 @@ from moesim.engine.metrics.counters import Counters
 from moesim.engine.metrics.timeline import Timeline
 from moesim.errors import Infeasible
 from moesim.policies import Fired, Miss, Prefetch, World
-from moesim.policies.base import Choice
 from moesim.policies.placement.base import Cluster, Placement
+from moesim.policies.registry import Choice
 from moesim.policies.step import Step
 from moesim.policies.view import Future, GpuPolicy
 from moesim.system import formulas

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from moesim.policies import Miss
-from moesim.policies.base import DEFAULTS, find, names, options_of
+from moesim.policies.registry import DEFAULTS, find, names, options_of
 from moesim.privacy import without_paths
 from moesim.scenario import Comparison, Scenario
 

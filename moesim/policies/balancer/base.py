@@ -11,7 +11,7 @@ from moesim.policies.history import History
 
 @dataclass(frozen=True)
 class Request:
-    """Its two functions look at the end of its prompt. How long its output will be is not known."""
+    """`routing` and `token_ids` give the last tokens of its prompt. How long its output will be is not known."""
 
     number: int
     prompt_tokens: int
@@ -39,6 +39,8 @@ class Candidate:
 
 
 class Balancer(Policy):
+    """Write `choose`, to send each request to a server."""
+
     kind = "balancer"
 
     profile: History

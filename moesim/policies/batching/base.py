@@ -29,6 +29,8 @@ class Ready:
 
 
 class Batching(Policy):
+    """Write `choose`, to have some requests sit a step out."""
+
     kind = "batching"
 
     cluster: Cluster

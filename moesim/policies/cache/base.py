@@ -15,6 +15,8 @@ from moesim.policies.view import GpuPolicy
 
 
 class Cache(GpuPolicy):
+    """Write `victim`. To score the experts instead, subclass `RankedCache`."""
+
     kind = "cache"
     retains = True  # False drops each unpinned expert once its layer has run
     recycles = False  # True offers it this layer's experts as victims once they have run, not only as a last resort
@@ -57,7 +59,7 @@ class Cache(GpuPolicy):
 
 
 class RankedCache(Cache):
-    """Evicts the expert that is worth least. A built-in one's kernel keeps its `_ranking` up to date."""
+    """Evicts the expert that is worth least. Write `worth`."""
 
     recycles = True
     _ties_by_age = False  # else the lowest key goes
@@ -67,13 +69,14 @@ class RankedCache(Cache):
         return Usage(world.keys if self._overrides(RankedCache, "worth") else 12 * (world.layers + world.experts))
 
     def worth(self) -> np.ndarray:
-        """`[keys]`, finite. It is asked for only when a slot is needed."""
+        """A number for each key, `[layers * experts]`. It is asked for only when a slot is needed."""
         if self._kernel is None:
-            raise NotImplementedError
+            raise InputError(f"cache `{self.name}` needs a method `worth(self)`.")
         return self._ranking.worth()
 
     @cached_property
     def _ranking(self) -> Ranking:
+        """A built-in cache's kernel keeps this up to date, in place of `worth`."""
         return Ranking(self.world.layers, self.world.experts)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A miss policy says which missing experts run on the CPU. The engine fetches the others."""
+"""What a GPU does about the experts that a layer needs and its cache lacks."""
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from moesim.policies.view import Fired, GpuPolicy
 
 
 class Miss(GpuPolicy):
+    """Write `on_cpu`, to say which missing experts run on the CPU. The engine fetches the others."""
+
     kind = "miss"
     fetches = True  # whether it ever leaves an expert to be fetched
     bits = 0  # for each weight of its quantised copies

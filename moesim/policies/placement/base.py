@@ -1,4 +1,4 @@
-"""A placement policy lays experts and their replicas over the units: GPUs, or groups that slice each expert."""
+"""A placement policy lays experts and their replicas over the GPUs."""
 
 import numpy as np
 
@@ -10,6 +10,8 @@ __all__ = ["EMPTY", "Cluster", "Placement", "Placer"]
 
 
 class Placer(Policy):
+    """Write `place`. A *unit* is a GPU, or a group of GPUs that slice each expert. A *place* is a slot on one."""
+
     kind = "placement"
     evens_out = False  # True has the engine spread each layer's work perfectly, which no real placement can
 

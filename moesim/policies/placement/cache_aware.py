@@ -8,7 +8,7 @@ from moesim.policies.replica._owners import deal, expert_room
 class CacheAware(Placer):
     """Lets every GPU load any expert; or, if all experts fit, deals one copy of each in proportion to GPUs' memory.
 
-    On an offloading GPU a replica takes no memory: it is only leave to load the expert there. This is meant for
+    On an offloading GPU a replica takes no memory: it only allows that GPU to load the expert. This is meant for
     `replica: cache-aware`, which gives each cache its share of every layer's hot experts and of its cold ones. Other
     replica policies fill the caches with duplicates.
     """

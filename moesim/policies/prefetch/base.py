@@ -12,14 +12,16 @@ from moesim.system.spec import Count
 
 
 class Prefetch(GpuPolicy):
-    """With `chunks` above one, a copy is cut into that many parts. Between two of them it makes way for demand
-    loads, and it is cancelled if its router shows it to be wrong, as in ProMoE (Song et al., 2024). Each part pays
-    the link's latency.
+    """Write `predict`. It pays `costs.forecast` in each layer, unless you set `predicts = False`.
+
+    With `chunks` above one, a copy is cut into that many parts. Between two of them it makes way for demand loads, and
+    it is cancelled if its router shows it to be wrong, as in ProMoE (Song et al., 2024). Each part pays the link's
+    latency.
     """
 
     kind = "prefetch"
     predicts = True
-    fetches = True  # whether it can name experts at all
+    fetches = True  # False only for `none`, which is never asked
 
     chunks: Count = 1
 
@@ -47,17 +49,20 @@ class Prefetch(GpuPolicy):
 
 
 class Lookahead(Prefetch):
-    """Guesses the experts of the layer `distance` on, and keeps each guess queued until that layer runs."""
+    """A prefetcher for one layer at a time. Write `guess`; each guess stays queued until its layer runs."""
 
-    distance: Count = 1
+    distance: Count = 1  # layers from the one that has fired to the one that is guessed
 
     def usage(self) -> Usage:
         return Usage(8 * self.world.experts, 8 * self.world.experts)
 
     def guess(self, fired: Fired) -> list[int]:
-        """Expert ids, likeliest first. Past the last layer, the layer is the next token's."""
+        """Expert ids (not keys) for layer `fired.layer + distance`, likeliest first.
+
+        Past the last layer, it wraps round to the first layers of the next token.
+        """
         if self._kernel is None:
-            raise NotImplementedError
+            raise InputError(f"prefetch `{self.name}` needs a method `guess(self, fired)`.")
         return fired.answer[: self._kernel.guess(fired)].tolist()
 
     def predict(self, fired: Fired) -> list[int]:
@@ -72,12 +77,23 @@ class Lookahead(Prefetch):
     def _guesses(self, fired: Fired) -> "Guesses":
         if "_queued" not in vars(self):
             in_python = self._kernel is None or self._overrides(Lookahead, "guess")
-            guess = Hook(lambda: self._give(fired, self.guess(fired))) if in_python else Hook(self._kernel.guess, Fired)
+            guess = Hook(lambda: self._checked_guess(fired)) if in_python else Hook(self._kernel.guess, Fired)
             self._queued = Guesses(guess, self.distance, self.world)
         return self._queued
 
+    def _checked_guess(self, fired: Fired) -> int:
+        count, experts = self._give(fired, self.guess(fired)), self.world.experts
+        if (highest := max(fired.answer[:count].tolist(), default=0)) >= experts:
+            raise InputError(
+                f"prefetch `{self.name}` guessed expert {highest}, and a layer has 0 to {experts - 1}. "
+                "`guess` returns expert ids, not keys."
+            )
+        return count
+
 
 class Guesses(Struct):
+    """Turns a Lookahead's guesses into a prefetcher's list of keys, the nearest layer's first."""
+
     _guess: Hook
     _distance: int
     _layers: int
