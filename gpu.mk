@@ -35,25 +35,31 @@ gpu-train:
 
 gpu-capture: $(OUT)/bayes-token.safetensors
 
-gpu-image: $(if $(wildcard $(IMAGES)),$(OUT)/bayes-image.safetensors)
-	@test -d "$(IMAGES)" || echo "There is no $(IMAGES), so the image model was left out."
+has_images := $(shell test -d "$(IMAGES)" && echo yes)
+gpu-image: $(if $(has_images),$(OUT)/bayes-image.safetensors)
+	@test -n "$(has_images)" || echo "There is no $(IMAGES), so the image model was left out."
 
 gpu-verify: $(OUT)/verified.csv
 
+# Neither checkpoint depends on its config, since a fresh copy of that would have a finished run trained again.
 $(token_checkpoint):
 	for piece in $$(seq $(PIECES)); do $(train_a_piece) || exit; done
 	@test -f $@ || { echo "Training is saved, but has not ended. Run make again to go on."; exit 1; }
 
-$(image_run)/checkpoint.safetensors: $(IMAGE_CONFIG)
-	$(offline_moesim) train $< --data "$(IMAGES)" --device $(DEVICE) --out $(@D)
+$(image_run)/checkpoint.safetensors:
+	$(offline_moesim) train $(IMAGE_CONFIG) --data "$(IMAGES)" --device $(DEVICE) --out $(@D)
 
-$(OUT)/bayes-token.safetensors: $(token_checkpoint)
-	$(offline_moesim) capture $< --prompts "$(TEXT)" --requests 64 --device $(DEVICE) -o $@
+# The trace is written last, so that an interrupted recipe is run again.
+$(OUT)/bayes-token.safetensors: $(token_checkpoint) | $(OUT)
 	cp $(<D)/metrics.json $(OUT)/bayes-token.json
+	$(offline_moesim) capture $< --prompts "$(TEXT)" --requests 64 --device $(DEVICE) -o $@
 
-$(OUT)/bayes-image.safetensors: $(image_run)/checkpoint.safetensors
-	$(offline_moesim) capture $< --prompts "$(IMAGES)" --device $(DEVICE) -o $@
+$(OUT)/bayes-image.safetensors: $(image_run)/checkpoint.safetensors | $(OUT)
 	cp $(<D)/metrics.json $(OUT)/bayes-image.json
+	$(offline_moesim) capture $< --prompts "$(IMAGES)" --device $(DEVICE) -o $@
+
+$(OUT):
+	mkdir -p $@
 
 # Each of these times the machine, so nothing else may run beside it.
 .NOTPARALLEL:
@@ -61,11 +67,14 @@ $(OUT)/bayes-image.safetensors: $(image_run)/checkpoint.safetensors
 # Granite's 3 MB experts would time Python and not the GPU, so there they have DeepSeek-V2-Lite's size, 17 MB.
 ifneq ($(DEVICE),cpu)
 calibrated_experts = --model deepseek-v2-lite
-verified_experts = --set model.hidden=2048 --set model.expert_params=8650752
+verify_options = --set model.hidden=2048 --set model.expert_params=8650752
+else
+# A CPU only tries the steps, and the whole scenario would take it many minutes.
+verify_options = --set workload.output_tokens=3 --repeats 2
 endif
 
 $(OUT)/machine.yaml:
 	$(offline_moesim) calibrate $(calibrated_experts) --device $(DEVICE) --out $@
 
 $(OUT)/verified.csv: scenarios/verify.yaml $(OUT)/machine.yaml
-	$(offline_moesim) verify $< $(verified_experts) --presets $(OUT)/machine.yaml --device $(DEVICE) --out $@ --force
+	$(offline_moesim) verify $< $(verify_options) --presets $(OUT)/machine.yaml --device $(DEVICE) --out $@ --force
