@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from tokenizers import Tokenizer
 from torch import Tensor
 
@@ -117,7 +117,7 @@ def load_checkpoint(path: Path | str, device: torch.device | str = "cpu") -> Che
     try:
         with safe_open(path, "pt") as file:
             described = (file.metadata() or {}).get(KEY)
-            tensors = file.get_tensors() if described else {}
+            tensors = load_file(path) if described else {}
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path}: cannot be read as a safetensors file ({error}). {mend}") from error
     if not described:

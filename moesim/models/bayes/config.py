@@ -46,13 +46,6 @@ class ImageConfig(LayerConfig):
     upscale: int = Field(2, ge=1, le=8)  # the ResNet strides by 32, which leaves too little of a small image
     init: str = "scratch"  # or a ResNet-18: a Hugging Face id, or a safetensors file
 
-    @model_validator(mode="after")
-    def _fills_the_stride(self) -> Self:
-        # Below this a strided convolution meets a 1 × 1 map, where a CPU's bf16 kernel returns wrong gradients.
-        if self.pixels * self.upscale < 32:
-            raise ValueError(f"pixels × upscale is {self.pixels * self.upscale}. Raise it to the ResNet's stride, 32.")
-        return self
-
 
 class TokenConfig(LayerConfig):
     kind: Literal["token"]
@@ -90,6 +83,7 @@ class Schedule(Section):
     batch: int = Field(16, ge=2, le=65536)  # images, or windows of `context` tokens
     learning_rate: float = Field(3e-3, gt=0)
     warmup: float = Field(0.05, ge=0, le=1)  # share of the steps
+    cooldown: float = Field(1.0, ge=0, le=1)  # share of the steps after the warm-up over which the rate falls to 0
     weight_decay: float = Field(0.1, ge=0)
     beta: float = Field(1.0, ge=0)  # weight of the KL term; 1 gives the ELBO
     anneal: float = Field(0.3, ge=0, le=1)  # share of the steps over which β rises from 0

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 
 from moesim.errors import InputError, suggest
 from moesim.models.bayes.config import AdapterConfig, Config, ImageConfig, TokenConfig
@@ -11,21 +11,11 @@ from moesim.scenario.document import Place, read_document
 from moesim.scenario.keys import with_key
 from moesim.scenario.messages import explain
 
-
-class _ImageRun(Config):
-    model: ImageConfig
-
-
-class _TokenRun(Config):
-    model: TokenConfig
-
-
-class _AdapterRun(Config):
-    model: AdapterConfig
-
-
 # With the kind settled first, a message names only the keys of that kind.
-_KINDS: dict[str, type[Config]] = {"image": _ImageRun, "token": _TokenRun, "adapter": _AdapterRun}
+_KINDS = {
+    kind: create_model("Config", __base__=Config, model=(section, ...))
+    for kind, section in (("image", ImageConfig), ("token", TokenConfig), ("adapter", AdapterConfig))
+}
 
 
 def load_config(path: Path, overrides: dict[str, Any]) -> Config:

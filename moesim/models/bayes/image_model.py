@@ -69,12 +69,12 @@ class ImageModel(nn.Module):
         self.project = nn.Sequential(nn.Linear(8 * config.width, config.hidden), nn.LayerNorm(config.hidden))
         self.moe = SparseMoE(config, classes)
         self.register_buffer("temperature", torch.ones(()))  # divides the logits; fitted after training
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> tuple[Tensor, list[Routing]]:
         """Bytes `[images, 3, pixels, pixels]` to logits `[images, classes]`, with the one layer's routing."""
         mean, std = torch.tensor([CHANNEL_MEAN, CHANNEL_STD], device=images.device)[..., None, None]
-        x = ((images / 255 - mean) / std).contiguous(memory_format=torch.channels_last)
+        # With the channels last, PyTorch's CPU kernel for a narrow 1 × 1 convolution crashes in the backward pass.
+        x = ((images / 255 - mean) / std).contiguous()
         x = F.interpolate(x, scale_factor=self.config.upscale, mode="bilinear")
         logits, routing = self.moe(self.project(self.backbone(x).float()))
         return logits / self.temperature, [routing] if routing else []

@@ -33,6 +33,7 @@ class ImageTask:
         return augment(self.pixels[rows]), self.labels[rows]
 
     def calibrate(self, model: Model) -> None:
+        """Fit the temperature, on the validation split."""
         images = self.splits["validation"]
         model.get_buffer("temperature").mul_(fit_temperature(classify(model, images.pixels)[0], images.labels))
 

@@ -2,13 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from moesim.models.bayes.config import LayerConfig
 from moesim.models.bayes.router import BayesianRouter, Routing, SwitchRouter, TopKRouter
 from moesim.trace import NO_EXPERT
-
-PAD_TOKENS = 32
 
 
 class SparseMoE(nn.Module):
@@ -41,13 +38,8 @@ class SparseMoE(nn.Module):
             return total
         tokens = places // ids.shape[1]
         groups = features.index_select(0, tokens).split(counts)
-        outputs = torch.cat([self._run(index, group) for index, group in enumerate(groups) if len(group)])
+        outputs = torch.cat([expert(group) for expert, group in zip(self.experts, groups, strict=True) if len(group)])
         return total.index_add_(0, tokens, outputs * weights.flatten()[places, None].float())
-
-    def _run(self, expert: int, features: Tensor) -> Tensor:
-        # On a CPU each new shape of a bf16 product compiles a kernel, so training pads to a few shapes.
-        padded = F.pad(features, (0, 0, 0, -len(features) % PAD_TOKENS)) if self.training else features
-        return self.experts[expert](padded)[: len(features)]
 
 
 def moe_layers(model: nn.Module) -> list[SparseMoE]:

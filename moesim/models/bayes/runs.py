@@ -25,6 +25,7 @@ from moesim.models.bayes.checkpoint import (
     save_checkpoint,
 )
 from moesim.models.bayes.config import ROUTERS, Config
+from moesim.models.bayes.image_task import ImageTask
 from moesim.models.bayes.metrics import balance, uncertainty
 from moesim.models.bayes.router import bayesian_routers
 from moesim.models.bayes.speed import measure_speed
@@ -116,42 +117,36 @@ def _header(course: Course, data: Path) -> Header:
 def _run(course: Course, data: Path, folder: Folder, force: bool) -> Checkpoint:
     config, device, header = course.config, course.device, _header(course, data)
     final, unfinished = folder.path / FINAL, folder.path / UNFINISHED
+    # Even `force` keeps what this very command finished before it was interrupted.
+    may_reuse = final.exists() and (not force or folder.unfinished(FINAL) == folder.work)
     if unfinished.exists():
-        try:
-            _check_same(unfinished, header)
-        except InputError:
-            if not force:
-                raise
+        if not _is_same_run(unfinished, header, force):
             folder.remove([UNFINISHED])
             folder.require([UNFINISHED])  # one that was changed by hand is still there
-    elif final.exists() and (not force or folder.unfinished(FINAL) == folder.work):
-        try:
-            _check_same(final, header)
-            return load_checkpoint(final, device)
-        except InputError:
-            if not force:
-                raise
+    elif may_reuse and _is_same_run(final, header, force):
+        return load_checkpoint(final, device)
     try:
         model, header = fit(header, course, folder)
     except torch.OutOfMemoryError as error:
         raise InputError(
             f"The model and a batch of {config.train.batch} do not fit {device}. Lower train.batch."
         ) from error
-    return (
-        _finish(model, header, course, folder) if header.step == config.train.steps else Checkpoint(model, header, {})
-    )
+    if header.step < config.train.steps:
+        return Checkpoint(model, header, {})
+    return _finish(model, header, course, folder)
 
 
 def _finish(model: Model, header: Header, course: Course, folder: Folder) -> Checkpoint:
     with torch.no_grad():
         for value in model.parameters():
             value.copy_(value.half())  # the figures are those of the weights as they are saved
-        course.task.calibrate(model)
+        if isinstance(course.task, ImageTask):
+            course.task.calibrate(model)
     for split in ("validation", "test"):
         metrics, routings = course.evaluate(model, split, thorough=True)
         header.metrics[split] = metrics | balance(routings) | uncertainty(bayesian_routers(model), routings)
     report = {"model": model_mapping(model), "trained_on": header.devices, **header.metrics}
-    posteriors = fit_posteriors(model, course.task, course.config)
+    posteriors = fit_posteriors(model, course)
     with folder.staging(last=FINAL) as stage:
         save_checkpoint(stage / FINAL, model, header, posteriors=posteriors)
         write_text(stage / REPORT, json.dumps(report, indent=2) + "\n")
@@ -159,17 +154,24 @@ def _finish(model: Model, header: Header, course: Course, folder: Folder) -> Che
     return Checkpoint(model, header, {}, posteriors)
 
 
-def _check_same(path: Path, wanted: Header) -> None:
-    found = load_checkpoint(path).header
-    theirs, ours = _settings(found), _settings(wanted)
-    changed = next((key for key in ("model.kind", *ours) if theirs.get(key) != ours[key]), None)
-    if changed or found.fingerprint != wanted.fingerprint:
-        cause = (
-            f"{changed} {theirs.get(changed)}, not {ours[changed]}"
-            if changed
-            else "other data, or another machine or `init`"
-        )
-        raise InputError(f"{path} is from a run with {cause}. Choose another --out, or pass --force to start again.")
+def _is_same_run(path: Path, wanted: Header, force: bool) -> bool:
+    """A file that is damaged, or from another run, is refused unless `force` lets it be replaced."""
+    try:
+        found = load_checkpoint(path).header
+        theirs, ours = _settings(found), _settings(wanted)
+        changes = [
+            f"{key} {theirs.get(key)}, not {ours[key]}" for key in ("model.kind", *ours) if theirs.get(key) != ours[key]
+        ]
+        if changes or found.fingerprint != wanted.fingerprint:
+            cause = changes[0] if changes else "other data, or another machine or `init`"
+            raise InputError(
+                f"{path} is from a run with {cause}. Choose another --out, or pass --force to start again."
+            )
+    except InputError:
+        if force:
+            return False
+        raise
+    return True
 
 
 def _settings(header: Header) -> dict[str, Any]:

@@ -49,9 +49,6 @@ class TextTask:
         windows = train[(starts[:, None] + torch.arange(self.context + 1, device=rows.device)) % len(train)]
         return windows[:, :-1], windows[:, 1:]
 
-    def calibrate(self, model: Model) -> None:
-        """Nothing is fitted after training."""
-
     def probe(self) -> Tensor:
         return self.splits["validation"][None, : self.context]
 

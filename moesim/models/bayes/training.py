@@ -21,6 +21,7 @@ from moesim.models.bayes.checkpoint import Checkpoint, Header, Model, build_mode
 from moesim.models.bayes.config import AdapterConfig, Config, ImageConfig, Schedule
 from moesim.models.bayes.image_model import ImageModel
 from moesim.models.bayes.image_task import ImageTask
+from moesim.models.bayes.optimizer import learning_rate, make_optimizer, optimizer_state
 from moesim.models.bayes.router import Routing, bayesian_routers, load_balancing_loss
 from moesim.models.bayes.token_task import TokenTask
 from moesim.models.capture import find_routers, intercept
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
 
 FINAL = "checkpoint.safetensors"
 UNFINISHED = "unfinished.safetensors"
-SPREAD_RATE = 3.0  # a log standard deviation has whole units to travel, where a weight has hundredths
-PRETRAINED_RATE = 0.5  # so that the new head does not wreck the features before it has learned to use them
 POSTERIOR_BATCHES, POSTERIOR_INPUTS = 32, 65_536  # whichever comes first
 
 Progress = Callable[[str, int, float, dict[str, float] | None], None]  # router, step, loss, and at a save, validation
@@ -44,9 +43,6 @@ class Task(Protocol):
 
     def batch(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Inputs and targets."""
-
-    def calibrate(self, model: Model) -> None:
-        """Fit what is fitted on the validation split, once training is over."""
 
     def evaluate(self, model: Model, split: str, thorough: bool) -> tuple[dict[str, float], list[Routing]]:
         """The loss and the like, and the routing."""
@@ -97,10 +93,9 @@ def fit(header: Header, course: Course, folder: Folder) -> tuple[Model, Header]:
     """Train to the last step or until the time is up, from the start or from `folder`'s unfinished checkpoint."""
     config, schedule, out = header.config, header.config.train, folder.path
     model, optimizer, header = _start(header, course, out / UNFINISHED)
+    earlier = _initial(course.config).header.step if config.init else 0  # its batches are not dealt again
     for step in range(header.step, schedule.steps):
-        # Each step seeds the generators of the CPU and of every GPU, so a checkpoint need not hold their state.
-        torch.manual_seed(int(np.random.SeedSequence([config.seed, step]).generate_state(1)[0]))
-        misfit, loss = _losses(model, course, step)
+        misfit, loss = _losses(model, course, _batch(course, earlier + step), step)
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
@@ -114,40 +109,52 @@ def fit(header: Header, course: Course, folder: Folder) -> tuple[Model, Header]:
             _check_finite(validation["loss"], step + 1, header, out)
             header = header.model_copy(update={"step": step + 1})
             with folder.staging() as stage:
-                save_checkpoint(stage / UNFINISHED, model, header, _flatten(optimizer))
+                save_checkpoint(stage / UNFINISHED, model, header, optimizer_state(optimizer))
         course.progress(config.model.router, step + 1, misfit.item(), validation)
         if late:
             break
     return model.eval(), header
 
 
-def _losses(model: Model, course: Course, step: int) -> tuple[Tensor, Tensor]:
+def _batch(course: Course, step: int) -> tuple[Tensor, Tensor]:
+    """The step's part of its epoch's shuffle.
+
+    It also seeds the generators of the CPU and of every GPU for the step, so a checkpoint need not hold their state.
+    """
+    seed, size, rows = course.config.seed, course.config.train.batch, course.task.rows
+    torch.manual_seed(int(np.random.SeedSequence([seed, step]).generate_state(1)[0]))
+    epoch, place = divmod(step, max(rows // size, 1))
+    order = np.random.default_rng([seed, epoch]).permutation(rows)
+    return course.task.batch(torch.from_numpy(order[place * size :][:size]).to(course.device))
+
+
+def _losses(model: Model, course: Course, batch: tuple[Tensor, Tensor], step: int) -> tuple[Tensor, Tensor]:
     """The cross-entropy of the step's batch, and all that is minimised. A target is a class, or a distribution."""
     config, task, schedule = course.config, course.task, course.config.train
-    inputs, targets = task.batch(_rows(step, schedule.batch, task.rows, config.seed).to(course.device))
-    with course.served(model) as served, torch.autocast(course.device.type, torch.bfloat16):
+    inputs, targets = batch
+    # Most CPUs have no bf16 arithmetic, and are ten times slower in it.
+    with course.served(model) as served, torch.autocast("cuda", torch.bfloat16, enabled=course.device.type == "cuda"):
         logits, routings = model.train()(inputs)
     misfit = F.cross_entropy(logits.flatten(0, -2).float(), targets.flatten(0, logits.ndim - 2))
     kl = model.kl() if isinstance(model, Adapter) else sum(router.kl() for router in bayesian_routers(model))
-    loss = (
-        misfit
-        + beta(step, schedule) * (kl / task.examples)
-        + schedule.balance * sum(map(load_balancing_loss, routings))
-    )
-    return misfit, loss + config.machine.weight * torch.stack(served.mass).mean() if served and config.machine else loss
+    loss = misfit + beta(step, schedule) * (kl / task.examples)
+    loss = loss + schedule.balance * sum(map(load_balancing_loss, routings))
+    if served and config.machine:
+        loss = loss + config.machine.weight * torch.stack(served.mass).mean()
+    return misfit, loss
 
 
 @torch.no_grad()
-def fit_posteriors(model: Model, task: Task, config: Config) -> list[Posterior]:
+def fit_posteriors(model: Model, course: Course) -> list[Posterior]:
     """Each router's, from its inputs on the first batches of the training data."""
+    config, task = course.config, course.task
     if config.model.router == "dense" or isinstance(model, Adapter):
         return []
-    routers, device = find_routers(model), next(model.parameters()).device
+    routers = find_routers(model)
     seen: list[list[Tensor]] = [[] for _ in routers]
-    torch.manual_seed(config.seed)
     with intercept(routers, lambda layer, inputs, _routing: seen[layer].append(inputs.float().cpu())):
         for step in range(min(POSTERIOR_BATCHES, max(task.rows // config.train.batch, 1))):
-            model(task.batch(_rows(step, config.train.batch, task.rows, config.seed).to(device))[0])
+            model(_batch(course, step)[0])
             if sum(map(len, seen[0])) >= POSTERIOR_INPUTS:
                 break
     return [Posterior.fit(torch.cat(inputs).numpy()) for inputs in seen]
@@ -155,12 +162,6 @@ def fit_posteriors(model: Model, task: Task, config: Config) -> list[Posterior]:
 
 def beta(step: int, schedule: Schedule) -> float:
     return schedule.beta * min(1.0, (step + 1) / max(schedule.anneal * schedule.steps, 1))
-
-
-def learning_rate(step: int, schedule: Schedule) -> float:
-    """Up in a straight line, and down to zero in another."""
-    warmup = max(schedule.warmup * schedule.steps, 1)
-    return schedule.learning_rate * min((step + 1) / warmup, (schedule.steps - step) / (schedule.steps - warmup + 1))
 
 
 def _initial(config: Config) -> Checkpoint:
@@ -175,49 +176,20 @@ def _initial(config: Config) -> Checkpoint:
 
 
 def _start(header: Header, course: Course, unfinished: Path) -> tuple[Model, torch.optim.AdamW, Header]:
-    device = course.device
-    state: dict[int, dict[str, Tensor]] = {}
     torch.manual_seed(header.config.seed)
-    model = build_model(header)
+    model, state = build_model(header), {}
     if isinstance(model, Adapter):
         model.bases.append(course.task.base)  # type: ignore[attr-defined]
-    pretrained = isinstance(model, ImageModel) and model.config.init != "scratch"
     if unfinished.exists():
         earlier = load_checkpoint(unfinished)
         model.load_state_dict(earlier.model.state_dict())
         devices = list(dict.fromkeys(earlier.header.devices + header.devices))
-        header = header.model_copy(update={"step": earlier.header.step, "devices": devices})
-        for name, value in earlier.optimizer.items():
-            parameter, part = name.split("/")
-            state.setdefault(int(parameter), {})[part] = value
+        header, state = header.model_copy(update={"step": earlier.header.step, "devices": devices}), earlier.optimizer
     elif course.config.init:
         model.load_state_dict(_initial(course.config).model.state_dict())
-    elif pretrained and isinstance(model, ImageModel):
+    elif isinstance(model, ImageModel) and model.config.init != "scratch":
         model.backbone.load_pretrained(model.config.init)
-    groups: dict[tuple[float, float], list[Tensor]] = {}
-    for name, value in model.to(device).named_parameters():
-        rate = SPREAD_RATE if "log_std" in name else PRETRAINED_RATE if pretrained and "backbone" in name else 1.0
-        # A Bayesian router's prior is its weight decay. The other routers go without, to be compared fairly.
-        decay = header.config.train.weight_decay if value.ndim > 1 and "router" not in name else 0.0
-        groups.setdefault((rate, decay), []).append(value)
-    settings = [{"params": values, "rate": rate, "weight_decay": decay} for (rate, decay), values in groups.items()]
-    optimizer = torch.optim.AdamW(settings, betas=(0.9, 0.98), fused=True)
-    for index, value in enumerate(value for values in groups.values() for value in values):
-        # The fused kernel needs each moment laid out in memory as its parameter is.
-        for part, saved in state.get(index, {}).items():
-            optimizer.state[value][part] = torch.empty_like(value).copy_(saved) if saved.ndim else saved.to(device)
-    return model, optimizer, header
-
-
-def _flatten(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    state = optimizer.state_dict()["state"]
-    return {f"{index}/{part}": value for index, parts in state.items() for part, value in parts.items()}
-
-
-def _rows(step: int, batch: int, rows: int, seed: int) -> Tensor:
-    """The step's part of its epoch's shuffle."""
-    epoch, place = divmod(step, max(rows // batch, 1))
-    return torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(rows)[place * batch :][:batch])
+    return model, make_optimizer(model.to(course.device), header.config, state), header
 
 
 def _check_finite(value: float, step: int, header: Header, out: Path) -> None:

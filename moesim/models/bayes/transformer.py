@@ -39,8 +39,7 @@ class Block(nn.Module):
         )
         if past:
             k, v = torch.cat([past[0], k], 2), torch.cat([past[1], v], 2)
-        with torch.autocast("cpu", enabled=False):  # a CPU's bf16 attention is slower than its float32
-            attended = F.scaled_dot_product_attention(q, k, v, visible)
+        attended = F.scaled_dot_product_attention(q, k, v, visible)
         return self.mix(attended.transpose(1, 2).flatten(2)), (k, v)
 
 

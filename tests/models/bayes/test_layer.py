@@ -36,11 +36,6 @@ def test_it_matches_the_numpy_reference(router, top_k):
     assert output.detach().numpy() == pytest.approx(reference(x.numpy()), abs=1e-5)
 
 
-def test_training_gives_the_same_output_as_evaluation():
-    layer, x = build("top-k"), torch.randn(50, 8)
-    assert torch.allclose(layer(x)[0], layer.train()(x)[0], atol=1e-6)
-
-
 def test_only_the_chosen_experts_run_and_each_on_its_own_tokens():
     layer, seen = build("monte-carlo"), {}
     for index, expert in enumerate(layer.experts):

@@ -13,6 +13,7 @@ from moesim.models.bayes.checkpoint import Header, build_model, load_checkpoint,
 from moesim.models.bayes.config import Schedule
 from moesim.models.bayes.config_file import load_config
 from moesim.models.bayes.image_model import ResNet18
+from moesim.models.bayes.optimizer import learning_rate
 from moesim.models.bayes.runs import train
 from moesim.models.bayes.text_data import read_texts
 from moesim.models.bayes.token_task import TokenTask
@@ -106,7 +107,6 @@ def test_the_comparison_counts_the_operations_that_each_router_runs(cli, configs
         ("token", ["--set", "model.top_k=4"], "less than experts"),
         ("token", ["--set", "model.kind=text"], "no kind 'text'"),
         ("token", ["--set", "model.hidden=16384", "--set", "model.expert_hidden=65536"], "past the limit"),
-        ("image", ["--set", "model.upscale=1"], "stride"),
         ("token", ["--device", "cuda:99"], "no such device"),
         ("image", ["--set", "model.init=absent.safetensors"], "ResNet-18"),
     ],
@@ -157,6 +157,28 @@ def test_the_targets_are_the_next_tokens(configs):
 
 def test_beta_rises_to_its_value_and_stays():
     assert [beta(step, Schedule(steps=8, anneal=0.5, beta=2)) for step in range(6)] == [0.5, 1, 1.5, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("cooldown", "rates"), [(1, [2, 4, 3.2, 2.4, 1.6, 0.8]), (0.25, [2, 4, 4, 4, 4, 2]), (0, [2, 4, 4, 4, 4, 4])]
+)
+def test_the_rate_warms_up_stays_and_cools_down(cooldown, rates):
+    schedule = Schedule(steps=6, learning_rate=4, warmup=1 / 3, cooldown=cooldown)
+    assert [learning_rate(step, schedule) for step in range(6)] == pytest.approx(rates)
+
+
+def test_a_run_from_a_checkpoint_takes_the_batches_that_come_after_that_runs(configs, tmp_path, monkeypatch):
+    dealt, batch = [], TokenTask.batch
+    monkeypatch.setattr(TokenTask, "batch", lambda task, rows: dealt.append(rows.tolist()) or batch(task, rows))
+
+    def rows_of(out, steps, **changes):
+        dealt.clear()
+        config = load_config(configs / "token.yaml", {"train.steps": steps} | changes)
+        train(config, configs / "text", tmp_path / out, "cpu", False, lambda *_: None)
+        return dealt[:steps]
+
+    first = rows_of("first", 2)
+    assert first + rows_of("rest", 2, init=str(tmp_path / "first" / "checkpoint.safetensors")) == rows_of("whole", 4)
 
 
 def test_the_config_for_a_gpu_is_a_model_worth_simulating():
