@@ -37,7 +37,9 @@ _trace = typer.Typer(help="Fetch, look at, convert and synthesise routing traces
 app.add_typer(_trace, name="trace")
 for _module in (each for each in pkgutil.iter_modules(__path__) if not each.name.startswith("_")):
     _group = _trace if _module.name.startswith("trace_") else app
-    _group.command(_module.name.removeprefix("trace_"))(import_module(f"{__name__}.{_module.name}").command)
+    _command = import_module(f"{__name__}.{_module.name}").command
+    _summary = _command.__doc__.partition("\n")[0]  # or the list of commands would cut it short
+    _group.command(_module.name.removeprefix("trace_"), short_help=_summary)(_command)
 
 
 @app.callback()

@@ -29,7 +29,7 @@ _TAKES = {
 }
 
 
-def _option(text: str, **settings: Any) -> Any:
+def _machine(text: str, **settings: Any) -> Any:
     return typer.Option(help=f"One machine: {text}", **settings)
 
 
@@ -43,19 +43,19 @@ def command(
     model: Annotated[
         str | None, typer.Option(help="A GGUF file, or any model; with a scenario, the one that measures quality.")
     ] = None,
-    gpu: Annotated[list[str] | None, _option("each GPU, or none.  [default: this machine's]")] = None,
-    ram: Annotated[str | None, _option("such as '64 GB DDR5-6000', or '256 GB DDR4-3200, 8 channels'.")] = None,
-    quant: Annotated[str | None, _option("a quantisation, such as Q4_K_M.")] = None,
-    bits: Annotated[float | None, _option("bits for every weight, instead.")] = None,
-    context: Annotated[int | None, _option("tokens of KV cache.  [default: 8192]", min=1)] = None,
-    kv_type: Annotated[str | None, _option("such as q8_0.  [default: f16]")] = None,
-    ubatch: Annotated[int | None, _option("tokens in a micro-batch.  [default: the best]", min=1, max=2**16)] = None,
-    pcie: Annotated[str | None, _option("the first GPU's slot, such as 4.0x4.")] = None,
-    cores: Annotated[int | None, _option("the CPU's.", min=1, max=4096)] = None,
-    backend: Annotated[str | None, _option("cuda, rocm, vulkan, metal or sycl.")] = None,
-    build: Annotated[int | None, _option("llama.cpp's build number.", min=1, max=10**6)] = None,
-    presets: Annotated[Path | None, _option("your own presets, such as `moesim fit` writes.")] = None,
-    rig: Annotated[str | None, _option("which machine of those presets.")] = None,
+    gpu: Annotated[list[str] | None, _machine("each GPU, or none.  [default: this machine's]")] = None,
+    ram: Annotated[str | None, _machine("such as '64 GB DDR5-6000', or '256 GB DDR4-3200, 8 channels'.")] = None,
+    quant: Annotated[str | None, _machine("a quantisation, such as Q4_K_M.")] = None,
+    bits: Annotated[float | None, _machine("bits for every weight, instead.")] = None,
+    context: Annotated[int | None, _machine("tokens of KV cache.  [default: 8192]", min=1)] = None,
+    kv_type: Annotated[str | None, _machine("such as q8_0.  [default: f16]")] = None,
+    ubatch: Annotated[int | None, _machine("tokens in a micro-batch.  [default: the best]", min=1, max=2**16)] = None,
+    pcie: Annotated[str | None, _machine("the first GPU's slot, such as 4.0x4.")] = None,
+    cores: Annotated[int | None, _machine("the CPU's.", min=1, max=4096)] = None,
+    backend: Annotated[str | None, _machine("cuda, rocm, vulkan, metal or sycl.")] = None,
+    build: Annotated[int | None, _machine("llama.cpp's build number.", min=1, max=10**6)] = None,
+    presets: Annotated[Path | None, _machine("your own presets, such as `moesim fit` writes.")] = None,
+    rig: Annotated[str | None, _machine("which machine of those presets.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One machine, or a fleet: print JSON.")] = False,
     gpus: Annotated[int | None, _fleet("how many of that --gpu it has.", min=1)] = None,
     prompt: Annotated[int | None, _fleet("tokens in each request's prompt.", min=1, max=2**20)] = None,

@@ -11,13 +11,13 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole catalogue as data.")] = False,
 ) -> None:
     """List the public traces that `moesim trace get` fetches."""
+    from moesim.report.text import aligned
     from moesim.trace.catalogue import catalogue
 
     entries = catalogue().values()
     if as_json:
         print(json.dumps([asdict(entry) for entry in entries], indent=1))
         return
-    print(f"{'name':<22}{'tokens':>7}{'requests':>10}  {'licence':<12}from")
-    for each in entries:
-        print(f"{each.name:<22}{each.tokens:>7,}{each.requests:>10}  {each.licence:<12}{each.repository}")
+    rows = ([each.name, f"{each.tokens:,}", str(each.requests), each.licence, each.repository] for each in entries)
+    print(*aligned([["name", "tokens", "requests", "licence", "from"], *rows], left=(0, 3, 4)), sep="\n")
     print("\nFetch one with `moesim trace get NAME`.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from moesim.report import rates
-from moesim.report.finding import price
+from moesim.report.finding import quality_cost
 from moesim.report.intervals import Estimate
 from moesim.report.ranking import Entry, Ranking
 from moesim.report.text import factor, listed, number, percent
@@ -67,7 +67,7 @@ def remark(entry: Entry) -> str:
     if not entry.ok:
         return f"cannot run: {entry.reason}"
     above = [other.label for other in entry.point.ranked[: entry.point.ranked.index(entry)] if other in entry.tied_with]
-    usual = price(entry) if "lossy" in entry.marks else f"ties with {listed(above)}" if above else ""
+    usual = quality_cost(entry) if "lossy" in entry.marks else f"ties with {listed(above)}" if above else ""
     return "; ".join(filter(None, ["the engine would not start this layout" * bool(entry.obstacle), usual]))
 
 

@@ -5,24 +5,30 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from moesim.report.ranking import Entry, Ranking, by_label, marked, synthetic_notice
+from moesim.report.ranking import Entry, Ranking, by_label, marked, marks_of, short_keys, synthetic_notice
 from moesim.report.text import factor, listed, number, percent
 
 _WORTH_SAYING = 0.02  # a smaller difference is not called a loss
+_SHOWN_AS_SLOWER = 0.995  # a speed-up below this is not rounded to 1.00×
 
 
 def finding(ranking: Ranking) -> list[str]:
     """The finding in one sentence, and then whatever qualifies it. It speaks of the whole sweep, not its best point."""
     if not ranking.ran:
         return ["No policy ran with every seed."]
-    winners = leader(ranking)
+    winners, lossy = leader(ranking), _fastest_lossy(ranking)
+    trade = [f"{_trade(ranking, lossy)}."] if lossy else []
     if len(ranking.labels) == 1:
-        answer, rest = _alone(ranking), []
+        answer, rest = _alone(ranking), [*_goodput(ranking, ranking.ran)]
     elif not winners:
-        answer, rest = "Every policy that ran is lossy or a bound, so none is ranked", [*_lossy(ranking)]
+        answer, rest = "Every policy that ran is lossy or a bound, so none is ranked", trade
+    elif lossy and _only_baseline_competes(ranking):
+        count = sum("lossy" in marks_of(own) for own in by_label(ranking.ran).values())
+        answer, rest = _trade(ranking, lossy), [f"It is the fastest of {count} lossy policies."] * (count > 1)
+        rest += _bound(ranking, winners)
     else:
         answer = _headline(ranking, winners)
-        rest = [*_rivals(ranking, winners), *_losses(ranking, winners), *_headroom(ranking, winners), *_lossy(ranking)]
+        rest = [line for part in (_rivals, _losses, _goodput, _bound) for line in part(ranking, winners)] + trade
     if any(entry.obstacle for entry in winners or ranking.ran):
         rest.append("The engine would not start that layout: see the notes.")
     notice = synthetic_notice(ranking.ran)
@@ -39,9 +45,15 @@ def leader(ranking: Ranking) -> list[Entry]:
     return max(competing.values(), key=merit, default=[])
 
 
+def subject(ranking: Ranking) -> list[Entry]:
+    """The entries that the finding is about: the leader's, or the fastest lossy one if the baseline has no rival."""
+    lossy = _fastest_lossy(ranking)
+    return [lossy] if lossy and _only_baseline_competes(ranking) else leader(ranking) or ranking.ran
+
+
 def contrast(ranking: Ranking) -> list[Entry]:
-    """The best policy at the sweep point of its median gain; then the baseline there, or else the next best."""
-    best = sorted(leader(ranking) or ranking.ran, key=lambda entry: typical_gain([entry]))
+    """The finding's subject at the sweep point of its median gain; then the baseline there, or else the next best."""
+    best = sorted(subject(ranking), key=lambda entry: typical_gain([entry]))
     chosen = best[len(best) // 2]
     others = [entry for entry in (chosen.point.baseline, *chosen.point.ranked) if entry.ok and entry is not chosen]
     return [chosen, *others[:1]]
@@ -61,32 +73,40 @@ def called(entry: Entry) -> str:
     return marked(f'"{entry.label}"' if " " in entry.label else entry.label, entry.own_marks)
 
 
-def price(entry: Entry) -> str:
-    """What a lossy entry gave up, as far as that is known."""
-    exact = next((other for other in entry.point.ran if "lossy" not in other.marks), None)
+def quality_cost(entry: Entry) -> str:
+    """All that is known of what a lossy entry gave up."""
     parts = []
     if (changed := entry.figure("weight_changed")) > 0:
         parts.append(f"{percent(changed)} of gate weight changed")
     if entry.figure("skipped") > 0:
         parts.append(f"{entry.figure('skipped'):,.0f} expert calls skipped")
-    if math.isfinite(perplexity := entry.figure("perplexity")):
-        parts.append(f"perplexity {number(perplexity, 4)}" + (_perplexity_rise(entry, exact) if exact else ""))
-    elif math.isfinite(accuracy := entry.figure("accuracy")):
-        rise = f" ({100 * (accuracy - exact.figure('accuracy')):+.1f} points)" if exact else ""
-        parts.append(f"accuracy {percent(accuracy)}{rise}")
-    else:
-        parts.append("quality not measured")
+    parts.append(_measured_quality(entry) or "quality not measured")
     if math.isfinite(divergence := entry.figure("kl")):
         parts.append(f"KL {number(divergence, 2)}")
     return "; ".join(parts)
+
+
+def _measured_quality(entry: Entry) -> str:
+    """Its perplexity or accuracy, against that of an exact policy. Empty if neither was measured."""
+    exact = next((other for other in entry.point.ran if "lossy" not in other.marks), None)
+    if math.isfinite(perplexity := entry.figure("perplexity")):
+        return f"perplexity {number(perplexity, 4)}" + (_perplexity_rise(entry, exact) if exact else "")
+    if math.isfinite(accuracy := entry.figure("accuracy")):
+        rise = f" ({100 * (accuracy - exact.figure('accuracy')):+z.1f} points)" if exact else ""
+        return f"accuracy {percent(accuracy)}{rise}"
+    return ""
 
 
 def _perplexity_rise(entry: Entry, exact: Entry) -> str:
     rise, low, high = (
         entry.figure(f"perplexity{end}") / exact.figure("perplexity") - 1 for end in ("", "_low", "_high")
     )
-    interval = f", 95% interval {low:+.1%} to {high:+.1%}" if math.isfinite(low) else ""
-    return f" ({rise:+.1%}{interval})" if math.isfinite(rise) else ""
+    interval = f", 95% interval {low:+z.1%} to {high:+z.1%}" if math.isfinite(low) else ""
+    return f" ({rise:+z.1%}{interval})" if math.isfinite(rise) else ""
+
+
+def _only_baseline_competes(ranking: Ranking) -> bool:
+    return {entry.label for entry in ranking.ran if entry.competes} == {ranking.labels[0]}
 
 
 def _alone(ranking: Ranking) -> str:
@@ -99,10 +119,9 @@ def _alone(ranking: Ranking) -> str:
 
 def _headline(ranking: Ranking, winners: list[Entry]) -> str:
     name, baseline = called(winners[0]), winners[0].point.baseline
-    competing = [entry for entry in ranking.ran if entry.competes]
     times = f"a mean {ranking.meaning} of {_span((1e3 * entry.seconds for entry in winners), number)} ms"
     if winners[0] is baseline:
-        if len(competing) == len(winners):
+        if _only_baseline_competes(ranking):
             return f"{name} has {times}, and no other policy can be ranked against it"
         return f"The baseline, {name}, {_standing(ranking, winners)}, with {times}"
     gains = [gain for entry in winners if (gain := entry.gain())]
@@ -113,7 +132,7 @@ def _headline(ranking: Ranking, winners: list[Entry]) -> str:
     )
     if len(winners) == 1 and (estimate := gains[0].estimate).has_interval:
         speedup += f" (95% interval {estimate.low:.2f} to {estimate.high:.2f})"
-    if baseline.competes and not any(map(_beats_baseline, competing)):
+    if baseline.competes and not any(_beats_baseline(entry) for entry in ranking.ran if entry.competes):
         return f"No policy is clearly faster than {called(baseline)}: {name} ties with it, at {speedup}"
     whole = "" if all(entry.rank == 1 for entry in winners) else " over the whole sweep"
     return f"{name} {_standing(ranking, winners)}, with {speedup}{whole}"
@@ -143,7 +162,9 @@ def _where(ranking: Ranking, entries: list[Entry]) -> str:
         return f" at {entries[0].point.title}"
     count = sum(bool(point.ran) for point in ranking.points)
     share = f"{len(entries)} of {count}" if len(entries) < count else "both" if count == 2 else f"all {count}"
-    return f" at {share} {'feasible ' * (count < len(ranking.points))}sweep points"
+    keys = list(ranking.points[0].values)
+    points = "sweep points" if keys[1:] else f"values of {short_keys(keys)[0]}"
+    return f" at {share} {'feasible ' * (count < len(ranking.points))}{points}"
 
 
 def _beats_baseline(entry: Entry) -> bool:
@@ -182,27 +203,55 @@ def _losses(ranking: Ranking, winners: list[Entry]) -> Iterator[str]:
         yield f"Batching moves time between TPOT and TTFT, and in tokens a second the gain is {rates}."
 
 
-def _headroom(ranking: Ranking, winners: list[Entry]) -> Iterator[str]:
+def _goodput(ranking: Ranking, winners: list[Entry]) -> Iterator[str]:
+    """The most requests a second within the SLO: the leader's, and the best other policy's."""
+    if not ranking.has("goodput_per_s"):
+        return
+
+    def rate(entry: Entry) -> float:
+        return float(np.nan_to_num(entry.figure("goodput_per_s")))
+
+    own = max(winners, key=rate)
+    if rate(own):
+        served = f"{'up to ' * (len(winners) > 1)}{number(rate(own))} requests a second"
+        yield f"Within the SLO, {called(own)} serves {served}{_where(ranking, [own])}."
+    else:
+        yield f"With {called(own)}, no request meets the SLO."
+    others = [entry for entry in ranking.ran if entry.competes and entry.label != own.label]
+    if others and rate(rival := max(others, key=rate)):
+        yield f"The most for another policy is {number(rate(rival))}, for {called(rival)}."
+
+
+def _bound(ranking: Ranking, winners: list[Entry]) -> Iterator[str]:
+    """How far the leader is from the fastest bound."""
     at = {entry.point: entry for entry in winners}
     bounds = by_label(entry for entry in ranking.ran if "bound" in entry.marks and entry.point in at)
     if not bounds:
         return
     entries = max(bounds.values(), key=typical_gain)
-    gains = _span((gain.value for entry in entries if (gain := entry.gain(at[entry.point]))), factor)
-    yield f"{called(entries[0])} is an ideal that cannot be built, and has {gains} the speed of {called(winners[0])}."
-    if beaten := [
-        entry for entry in entries if entry.seconds > 1.005 * at[entry.point].seconds
-    ]:  # shown as under 1.00×
-        yield f"It is the slower{_where(ranking, beaten)}, being ideal in one thing, such as hits, but not in time."
+    gains = [gain.value for entry in entries if (gain := entry.gain(at[entry.point]))]
+    speed = f"{_span(gains, factor)} the speed of {called(winners[0])}"
+    yield f"An ideal that cannot be built, {called(entries[0])}, has {speed}."
+    if min(gains) < _SHOWN_AS_SLOWER:
+        yield "It can be slower, since its hits or balance are ideal and its time is not."
 
 
-def _lossy(ranking: Ranking) -> Iterator[str]:
+def _fastest_lossy(ranking: Ranking) -> Entry | None:
+    """By its speed-up over the baseline."""
     lossy = [entry for entry in ranking.ran if "lossy" in entry.marks and "bound" not in entry.marks]
-    if gains := {entry: gain.value for entry in lossy if (gain := entry.gain()) and entry is not entry.point.baseline}:
-        entry = max(gains, key=lambda each: gains[each])
-        verb = "ties with the baseline, at {} its" if entry.ties(entry.point.baseline) else "reaches {} the baseline's"
-        speed = f"{verb.format(factor(gains[entry]))} speed{_where(ranking, [entry])}"
-        yield f"{called(entry)} {speed}, at a price: {price(entry)}."
+    gains = {entry: gain.value for entry in lossy if (gain := entry.gain()) and entry is not entry.point.baseline}
+    return max(gains, key=lambda entry: gains[entry], default=None)
+
+
+def _trade(ranking: Ranking, lossy: Entry) -> str:
+    """What a lossy entry gains, and what it costs."""
+    baseline, gain = lossy.point.baseline, factor(lossy.speedup().value)
+    if lossy.ties(baseline):
+        speed = f"ties with {called(baseline)}, at {gain} its speed"
+    else:
+        speed = f"has {gain} the speed of {called(baseline)}"
+    cost = _measured_quality(lossy) or quality_cost(lossy)
+    return f"{called(lossy)} {speed}{_where(ranking, [lossy])}, at a price: {cost}"
 
 
 def _names(entries: Iterable[Entry], joined_by: str = "and") -> str:

@@ -51,6 +51,7 @@ def render_page(ranking: Ranking, summary: Summary, figures: list[Drawn], folder
         ranking=ranking,
         synthetic=synthetic_notice(ranking.entries),
         marks={mark for entry in ranking.entries for mark in entry.marks},
+        has_intervals=any(entry.milliseconds().has_interval for entry in ranking.ran),
         open_points=_OPEN_POINTS,
         columns=columns(ranking),
         interval=_interval,

@@ -57,7 +57,7 @@ class Entry:
 
     @property
     def own_marks(self) -> list[str]:
-        """Without `synthetic` where the whole point is, which its heading says."""
+        """Without `synthetic` where the whole point is, which the point's or the report's heading says."""
         return [mark for mark in self.marks if mark != "synthetic" or not self.point.synthetic]
 
     @property
@@ -155,6 +155,7 @@ class Point:
     values: dict[str, str]  # for each swept key, as it is shown
     latency: str  # the one that ranks
     entries: list[Entry] = field(default_factory=list)  # in the scenario's order
+    marks: list[str] = field(default_factory=list)  # `synthetic`, if its routing is and another point's is not
 
     @property
     def title(self) -> str:
@@ -221,6 +222,9 @@ class Ranking:
             point = Point(dict(zip(map(printable, results.swept), values, strict=True)), self.latency)
             point.entries += [Entry(printable(label), point, [*seeds.values()]) for label, seeds in policies.items()]
             self.points.append(point)
+        if not all(point.synthetic for point in self.points):
+            for point in self.points:
+                point.marks = ["synthetic"] * point.synthetic
         self.entries = [entry for point in self.points for entry in point.entries]
         self.ran = [entry for entry in self.entries if entry.ok]
         self.labels = list(dict.fromkeys(entry.label for entry in self.entries))
@@ -288,11 +292,15 @@ def marked(label: str, marks: list[str]) -> str:
     return f"{label} ({', '.join(marks)})" if marks else label
 
 
-def setting(values: dict[str, str]) -> str:
+def short_keys(keys: list[str]) -> list[str]:
     """Long keys lose their start, if they can still be told apart."""
-    keys = [_LONG_START.sub("", key) if len(values) > 1 or key.startswith("policies.") else key for key in values]
-    keys = keys if len(set(keys)) == len(keys) else list(values)
-    return ", ".join(f"{key} = {value}" for key, value in zip(keys, values.values(), strict=True))
+    short = [_LONG_START.sub("", key) if len(keys) > 1 or key.startswith("policies.") else key for key in keys]
+    return short if len(set(short)) == len(short) else keys
+
+
+def setting(values: dict[str, str]) -> str:
+    """As in "concurrency = 8, experts = 25%"."""
+    return ", ".join(f"{key} = {value}" for key, value in zip(short_keys([*values]), values.values(), strict=True))
 
 
 def synthetic_notice(entries: list[Entry]) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moesim.engine.metrics.counters import CAUSES
-from moesim.report.finding import called, contrast, finding, leader
+from moesim.report.finding import called, contrast, finding, subject
 from moesim.report.intervals import Estimate
 from moesim.report.ranking import Entry, Ranking, synthetic_notice
 from moesim.report.text import CAUSE_NAMES, listed, number, percent, printable
@@ -44,14 +44,15 @@ class Verdict(NamedTuple):
 
     label: str
     sentences: list[str]
-    doubts: list[str]
+    why: list[str]  # it won
+    noise: list[str]  # what the intervals say of it, if they put it in doubt
 
 
 def summarise(ranking: Ranking) -> Summary:
     answer, *qualifiers = finding(ranking)
     if not ranking.ran:
         return Summary(answer, qualifiers, list(dict.fromkeys(entry.reason for entry in ranking.entries))[:2], [])
-    best, pair = leader(ranking) or ranking.ran, contrast(ranking)
+    best, pair = subject(ranking), contrast(ranking)
     why = _saving(*pair) if pair[1:] else []
     why.append(" ".join(_bottleneck(pair[0], "It" if why else called(pair[0]), best)))
     if len(ranking.points) > 1:
@@ -63,10 +64,12 @@ def summarise(ranking: Ranking) -> Summary:
 
 def summarise_plan(ranking: Ranking, verdict: Verdict) -> Summary:
     winner = next(entry for entry in ranking.entries if entry.label == verdict.label)
-    why = " ".join(_bottleneck(winner, "It", [])) if winner.ok else winner.reason
-    noise = verdict.doubts or [_noise([winner], "p99 TPOT", lambda entry: entry.milliseconds("p99"))]
+    bottleneck = (
+        " ".join(_bottleneck(winner, "The winner" if verdict.why else "It", [])) if winner.ok else winner.reason
+    )
+    noise = verdict.noise or [_noise([winner], "p99 TPOT", lambda entry: entry.milliseconds("p99"))]
     trust = [*noise, *_routing(ranking), known_error(winner.scenario)]
-    return Summary(verdict.sentences[0], verdict.sentences[1:], [why], trust)
+    return Summary(verdict.sentences[0], verdict.sentences[1:], [*verdict.why, bottleneck], trust)
 
 
 def _busy_seconds(entry: Entry) -> dict[str, float]:
@@ -74,14 +77,20 @@ def _busy_seconds(entry: Entry) -> dict[str, float]:
 
 
 def _saving(best: Entry, other: Entry) -> list[str]:
-    """Where time was saved, if that accounts for half the lead. Under arrivals it may not: quicker steps are more."""
-    own, theirs = _busy_seconds(best), _busy_seconds(other)
+    """Where `best` saved time over `other`; nothing if the time split does not account for half its lead."""
+    own, theirs, each_token = _busy_seconds(best), _busy_seconds(other), ""
+    if best.scenario["workload"]["arrivals"] and best.point.latency == "tpot" and not best.figure("kv_moved_bytes") > 0:
+        # Quicker steps are then more steps, and the totals hardly differ. A token's time is split as the run's is.
+        own, theirs, each_token = _scaled(own, best.seconds), _scaled(theirs, other.seconds), " a token"
     saved, lead = {cause: theirs[cause] - own[cause] for cause in own}, 1 - best.seconds / (other.seconds or 1)
     if best.ties(other) or not 0 < lead / 2 * sum(theirs.values()) <= sum(saved.values()):
         return []
     first, second = sorted(saved, key=lambda cause: -saved[cause])[:2]
     causes = [first, *([second] if 2 * saved[second] > saved[first] else [])]
-    parts = (f"{CAUSE_NAMES[each]} ({_seconds(own[each])} against {_seconds(theirs[each])})" for each in causes)
+    parts = (
+        f"{CAUSE_NAMES[cause]} ({_seconds(own[cause])}{each_token} against {_seconds(theirs[cause])})"
+        for cause in causes
+    )
     sentence = f"{called(best)} spends less time than {called(other)} on {' and '.join(parts)}."
     hits, loads = ([entry.figure(column) for entry in (best, other)] for column in ("hit_rate", "load_imbalance"))
     if "transfer" in causes and hits[0] > hits[1] + _WORTH_SAYING:
@@ -91,21 +100,23 @@ def _saving(best: Entry, other: Entry) -> list[str]:
     return [sentence]
 
 
+def _scaled(seconds: dict[str, float], total: float) -> dict[str, float]:
+    return {cause: total * each / (sum(seconds.values()) or 1) for cause, each in seconds.items()}
+
+
 def _seconds(time: float) -> str:
     return format_seconds(float(f"{time:.3g}"))
 
 
-def _bottleneck(entry: Entry, subject: str, whole_sweep: list[Entry]) -> Iterator[str]:
+def _bottleneck(entry: Entry, name: str, whole_sweep: list[Entry]) -> Iterator[str]:
     busy = _busy_seconds(entry)
     if waiting := sum(busy[cause] for cause in _WAITS) / (sum(busy.values()) or 1):
-        yield f"{subject} computes for {1 - waiting:.0%} of the time that it has work, and waits for the rest."
+        yield f"{name} computes for {1 - waiting:.0%} of the time that it has work, and waits for the rest."
     else:
-        yield f"{subject} never waits while it has work."
+        yield f"{name} never waits while it has work."
     meaning, relief = BOTTLENECKS[entry.bottleneck]
-    yield f"The bottleneck is {meaning}. {relief} would help."
-    if others := dict.fromkeys(each.bottleneck for each in whole_sweep if each.bottleneck != entry.bottleneck):
-        meanings = ", or ".join(f"{BOTTLENECKS[name][0]} ({name})" for name in others)
-        yield f"Elsewhere in the sweep the bottleneck is {meanings}."
+    differs = any(each.bottleneck != entry.bottleneck for each in whole_sweep)
+    yield f"The bottleneck {'at this sweep point ' * differs}is {meaning}. {relief} would help."
 
 
 def _noise(entries: list[Entry], what: str, figure: Callable[[Entry], Estimate]) -> str:
@@ -113,10 +124,11 @@ def _noise(entries: list[Entry], what: str, figure: Callable[[Entry], Estimate])
     estimates = [figure(entry) if entry.ok else Estimate(math.nan) for entry in entries]
     if not all(estimate.has_interval for estimate in estimates):
         there = "At some sweep points there" if any(estimate.has_interval for estimate in estimates) else "There"
-        return f"{there} are too few independent requests for an interval, so other requests may change the answer."
+        mend = "replay more distinct requests" if entries[0].scenario["trace"]["file"] else "run 3 `seeds`"
+        doubt = f"{there} are too few independent requests for an interval, so others may change the answer."
+        return f"{doubt} To get one, {mend}."
     reach = max(max(high / value - 1, 1 - low / value) for value, low, high in estimates)
-    most = "up to " * (len(entries) > 1)
-    amount = f"{most}±{number(100 * reach, 1)}%" if reach >= 0.001 else "under 0.1%"
+    amount = f"up to ±{number(100 * reach, 1)}%" if reach >= 0.001 else "under 0.1%"
     return f"Other requests of the same kind would move {what} by {amount} (95% interval)."
 
 

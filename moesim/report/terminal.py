@@ -35,7 +35,7 @@ def _table(ranking: Ranking, width: int) -> Iterator[str]:
     for point in ranking.points:
         if point.title:
             yield ""
-            yield from _wrapped(marked(point.title, ["synthetic"] * point.synthetic), width)
+            yield from _wrapped(marked(point.title, point.marks), width)
         for entry, below in zip(point.ranked, [*point.ranked[1:], None], strict=True):
             start = f"{entry.rank or '-':>2}".ljust(_RANK)
             if entry.ok and cell_len(entry.name) <= room:

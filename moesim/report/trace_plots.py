@@ -8,11 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from moesim.report.style import BOUND, MUTED, PAGE_WIDTH, PALETTE, colours, markers, paper, save, subplots
+from moesim.report.text import printable
 
 
 @paper()
 def plot_trace(summary: dict[str, Any], name: str, folder: Path) -> list[Path]:
-    name = "".join(filter(str.isprintable, name))[:60] + " (synthetic)" * summary["synthetic"]
+    name = printable(name)[:60] + " (synthetic)" * summary["synthetic"]
     title = f"{name}: {summary['layers']} layers × {summary['experts']} experts, top-{summary['top_k']}"
     figure, axes = subplots(2, 2, (PAGE_WIDTH, 4.4))
     for draw, panel in zip((_skew, _reuse, _affinity, _hit_rates), axes.flat, strict=True):

@@ -61,6 +61,11 @@ def validation_lines(validation: Validation) -> Iterator[str]:
             yield f"{TESTS[test]}: median {median:.1f}%, and {bias:+.1f}% with its sign; its band holds {held:.0f}%"
     if validation.ignored:
         yield printable(f"No prediction reads these columns: {', '.join(validation.ignored)}.")
+    if not validation.averages and len(errors := validation.compared()["error"]) > 1:
+        yield (
+            f"Half of the {len(errors):,} predictions are within {errors.abs().median():.1f}% of what was measured. "
+            f"{(errors > 0).sum():,} are too high, and {(errors < 0).sum():,} too low."
+        )
     yield from _left_out(validation)
 
 
@@ -97,7 +102,8 @@ def _left_out(validation: Validation) -> Iterator[str]:
     if listed.ngroups:
         yield f"\n{(reasons != '').sum()} of {len(table)} rows have no error figure:"
     for reason, where in list(listed)[:_LISTED]:
-        more = f" and {len(where) - 4} more" * (len(where) > 4)
-        yield printable(f"  {'; '.join(where[:4])}{more}: {reason}")
+        named = 1 if validation.is_published else 4  # those have long names
+        more = f" (and {len(where) - named} more)" * (len(where) > named)
+        yield printable(f"  {'; '.join(where[:named])}{more}: {reason}")
     if listed.ngroups > _LISTED:
         yield f"  and for {listed.ngroups - _LISTED} more reasons."

@@ -1,16 +1,20 @@
 """What `moesim calibrate` and `moesim verify` print."""
 
 from collections.abc import Iterator
+from itertools import islice
 from statistics import median
-
-from rich.cells import cell_len
 
 from moesim.accuracy.execution.calibration import ENGINE, MACHINE, Calibration
 from moesim.accuracy.verify import TPOT, Check, Verification
-from moesim.report.text import number, percent, printable
+from moesim.report.ranking import marked
+from moesim.report.text import aligned, number, percent, printable
 from moesim.units import format_seconds
 
 _BUSY = 0.05  # of the time spent waiting for a core
+_HEADINGS = (
+    ["", "TPOT", "TPOT", "", "rank", "rank", "hits", "hits"],
+    ["  policy", "measured", "predicted", "error", "meas.", "pred.", "meas.", "pred."],
+)
 
 
 def calibration_lines(calibration: Calibration) -> Iterator[str]:
@@ -23,9 +27,9 @@ def calibration_lines(calibration: Calibration) -> Iterator[str]:
     yield f"  bookkeeping   {engine['offload']} a layer"
     yield ""
     yield f"One expert in the {engine['name']}"
-    yield f"{'tokens':>8}{'measured':>12}{'fitted':>12}"
-    for tokens, seconds in timings.expert.items():
-        yield f"{tokens:>8}{format_seconds(seconds):>12}{format_seconds(calibration.fitted[tokens]):>12}"
+    times = {tokens: (seconds, calibration.fitted[tokens]) for tokens, seconds in timings.expert.items()}
+    rows = ([str(tokens), *map(format_seconds, both)] for tokens, both in times.items())
+    yield from aligned([["  tokens", "measured", "fitted"], *rows], left=())
     yield from _busy(timings.disturbed)
 
 
@@ -35,33 +39,39 @@ def verification_lines(verification: Verification) -> Iterator[str]:
     origin = f"in {verification.calibration}" if verification.calibration else "just before the runs"
     yield printable(f"Executed on {hardware.gpu[0].name}, with copies {way}.")
     yield printable(f"Predicted for this machine, not the scenario's, from constants measured {origin}.")
-    yield f"Mean TPOT in ms: the median of {len(ran[0].repeats)} repeats ± their standard deviation."
+    repeats = len(ran[0].repeats)
+    yield f"Mean time per output token (TPOT) in ms: the median of {repeats} repeats ± their standard deviation."
     yield ""
-    room = max(len("policy"), *(cell_len(_name(check)) for check in verification.checks)) + 2
-    yield f"  {'':<{room}}{'TPOT':>8}{'':9}{'TPOT':>10}{'':9}{'rank':>14}{'hit rate':>16}"
-    yield f"  {'policy':<{room}}measured{'':9} predicted    error  meas.  pred.   meas.   pred."
     places: dict[str, list[Check]] = {}
     for check in verification.checks:
         places.setdefault(_place(check, verification), []).append(check)
+    rows = [_row(check, checks) for checks in places.values() for check in checks]
+    lines = iter(aligned([*_HEADINGS, *rows]))
+    yield from islice(lines, len(_HEADINGS))
     for place, checks in places.items():
         yield from ["", place] if place else []
         for check in checks:
-            name = _name(check) + " " * (room - cell_len(_name(check)))
-            yield f"  {name}{_figures(check, checks) if check.repeats else printable(check.predicted['status'])}"
+            yield next(lines) + ("" if check.repeats else f"   {printable(check.predicted['status'])}")
     yield ""
     yield from _summary(verification)
     yield from _busy(verification.disturbed)
 
 
-def _figures(check: Check, rivals: list[Check]) -> str:
+def _row(check: Check, rivals: list[Check]) -> list[str]:
+    """Only its name, if it could not run."""
+    if not check.repeats:
+        return [f"  {_name(check)}", *[""] * (len(_HEADINGS[0]) - 1)]
     ran = [each for each in rivals if each.repeats]
-    measured_rank = 1 + sum(each.measured() < check.measured() for each in ran)
-    predicted_rank = 1 + sum(each.predicted[TPOT] < check.predicted[TPOT] for each in ran)
-    return (
-        f"{number(check.measured()):>8} ± {number(check.noise, 2):<6}{number(check.predicted[TPOT]):>10}"
-        f"{check.error:>+9.1%}{measured_rank:>7}{predicted_rank:>7}"
-        f"{percent(check.measured('hit_rate')):>8}{percent(check.predicted['hit_rate']):>8}"
-    )
+    return [
+        f"  {_name(check)}",
+        f"{number(check.measured())} ± {number(check.noise, 2)}",
+        number(check.predicted[TPOT]),
+        f"{check.error:+.1%}",
+        str(1 + sum(each.measured() < check.measured() for each in ran)),
+        str(1 + sum(each.predicted[TPOT] < check.predicted[TPOT] for each in ran)),
+        percent(check.measured("hit_rate")),
+        percent(check.predicted["hit_rate"]),
+    ]
 
 
 def _summary(verification: Verification) -> Iterator[str]:
@@ -82,7 +92,7 @@ def _summary(verification: Verification) -> Iterator[str]:
 
 def _name(check: Check) -> str:
     marks = [mark for mark in ("bound", "synthetic") if check.predicted[mark]]
-    return printable(check.predicted["policy"]) + (f" ({', '.join(marks)})" if marks else "")
+    return marked(printable(check.predicted["policy"]), marks)
 
 
 def _place(check: Check, verification: Verification) -> str:

@@ -23,3 +23,7 @@ def test_every_key_of_a_scenario_has_a_row(cli):
     keys = {key for part in parts for key in part["properties"]}
     assert set(re.findall(r"^\| `(\w+)` \|", printed, re.MULTILINE)) == keys - {"preset", "source"}
     assert "## `workload.slo`" in printed and "| `role` | `prefill`, `decode`, `both` | `both` |" in printed
+
+
+def test_the_list_of_commands_cuts_no_description_short(cli):
+    assert not [line for line in cli("--help").out.splitlines()[1:] if line.endswith("...")]

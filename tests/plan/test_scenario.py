@@ -67,7 +67,8 @@ def test_the_winner_is_a_scenario_that_repeats_the_confirmed_figures(plan):
     assert winner.peak_gpu_bytes <= 1e9 and not winner.bound and not winner.lossy
     assert (folder / "pareto.png").exists()
     page = (folder / "report.html").read_text()
-    assert 'id="finding">The lowest p99 TPOT of' in page and 'id="figure-pareto" class="interactive"' in page
+    assert "this has the lowest p99 time per output token (TPOT) within 1 GB" in page
+    assert 'id="figure-pareto" class="interactive"' in page
     moesim.plot(folder)
     assert (folder / "report.html").read_text() == page
 
@@ -91,6 +92,11 @@ def test_a_memory_limit_counts_the_runtime(plan):
     assert outcome.code == 0, outcome.err
     assert moesim.run(folder / "winner.yaml").peak_gpu_bytes[0] == pytest.approx(500e6, abs=1e6)
     assert "1.5 GB of GPU memory" in outcome.out
+
+
+def test_the_least_memory_is_explained_by_what_less_would_give(plan):
+    outcome, _ = plan("--slo", "11 ms", "--listed", "--no-report", sweep={"budget.experts": [1, 16]})
+    assert "in 100 MB of GPU memory, and misses the limit." in outcome.out and "trust: " in outcome.out
 
 
 def test_a_budget_that_nothing_fits_is_not_dropped(plan):

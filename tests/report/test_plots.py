@@ -108,7 +108,7 @@ def test_with_twenty_policies_the_baseline_and_the_best_keep_their_names(compare
     names = [text.get_text() for text in plot.figure.legends[0].get_texts()]
     assert names == ["p0", *(f"p{index}" for index in range(13, 20)), "others"]
     assert len(plot.figure.axes[0].lines) == 20
-    assert "no intervals" in plot.caption
+    assert "too few independent requests" in plot.caption
 
 
 def test_one_plain_run_draws_only_where_its_time_went(compare):
@@ -200,6 +200,19 @@ def test_a_timeline_shows_the_same_steps_of_the_baseline_and_the_best(compare):
 def test_memory_is_not_drawn_if_it_has_one_part_that_never_differs(compare):
     assert not draw("memory", compare({"a": {}, "b": {}})[0])
     assert draw("memory", compare({"lru": {}, "roomy": ROOMY})[0])
+
+
+def test_memory_has_one_scale_and_one_bar_for_policies_that_hold_the_same(compare):
+    [plot] = draw("memory", compare({"a": {}, "b": {}}, sweep={"budget.experts": [2, 4]})[0])
+    assert [entry.label for entry in plot.entries] == ["a", "a"] and "within 1%" in plot.caption
+    assert len({axes.get_xlim() for axes in plot.figure.axes}) == 1
+
+
+def test_a_panel_is_marked_synthetic_only_beside_recorded_routing(compare):
+    results, _ = compare({"lru": {}}, sweep={"budget.experts": [2, 4]})
+    for second, title in ((True, "budget.experts = 2"), (False, "budget.experts = 2 (synthetic)")):
+        [plot] = draw("time_split", with_cells(results, {"synthetic": True}, {"synthetic": second}))
+        assert plot.figure.axes[0].get_title("left") == title
 
 
 def test_a_fleets_figures_name_its_servers_and_give_each_pool_its_memory(compare):

@@ -105,7 +105,7 @@ def test_with_no_interval_none_is_called_fastest(compare):
 def test_a_lossy_policy_within_the_noise_gains_nothing(compare):
     results, _ = compare({"lru": {}, "cheat": STEADY}, UNEVEN)
     results.records[1].row["lossy"] = True
-    assert finding(Ranking(results))[-1].startswith("cheat (lossy) ties with the baseline")
+    assert finding(Ranking(results))[-1].startswith("cheat (lossy) ties with lru")
 
 
 def test_a_plan_says_which_finalists_tie(cli, tmp_path):

@@ -20,6 +20,25 @@ def test_a_lead_is_put_down_to_the_time_that_was_saved(compare):
     assert "95% interval" in summary.trust[0] and "own `costs`" in summary.trust[-1]
 
 
+def test_under_arrivals_a_lead_is_put_down_to_a_tokens_time(compare):
+    """Each request is alone, and with no cache every token waits 10 ms."""
+    policies = {"none": {"cache": "none"}, "resident": {"set": {"budget.experts": 4}}}
+    results, _ = compare(policies, workload={"arrivals": "0.01/s"})
+    assert "on waiting for weights (0 µs a token against 10 ms)" in summarise(Ranking(results)).why[0]
+
+
+def test_with_an_slo_the_answer_gives_the_goodput(compare):
+    """Four requests of nine tokens, at 3 ms each."""
+    results, _ = compare({"lru": {}, "resident": {"set": {"budget.experts": 4}}}, workload={"slo": {"tpot": "5 ms"}})
+    assert summarise(Ranking(results)).qualifiers == ["Within the SLO, resident serves 37.0 requests a second."]
+
+
+def test_where_only_lossy_policies_rival_the_baseline_the_fastest_is_explained(compare):
+    results, _ = compare({"lru": {}, "cheat": ROOMY})
+    results.records[1].row["lossy"] = True
+    assert summarise(Ranking(results)).why[0].startswith("cheat (lossy) spends less time than lru")
+
+
 def test_a_tie_is_given_no_cause(compare):
     [why] = summarise(Ranking(compare({"a": {}, "b": {}})[0])).why
     assert why.startswith("a computes for 23% of the time that it has work, and waits for the rest.")

@@ -56,7 +56,9 @@ def test_a_lossy_policy_has_a_price_and_no_rank(compare, printed):
     assert row(lines, "cheat")[:3] == ["-", "cheat", "(lossy)"]
     assert "      12.5% of gate weight changed; quality not measured" in lines
     measured = changed(changed(results, 0, perplexity=8.0), 1, perplexity=8.2)
-    assert "perplexity 8.200 (+2.5%)" in finding(Ranking(measured))[-1]
+    assert finding(Ranking(measured)) == [
+        "cheat (lossy) has 4.33× the speed of lru, at a price: perplexity 8.200 (+2.5%)."
+    ]
 
 
 def test_an_infeasible_baseline_has_its_reason_and_gives_no_speedup(compare, printed):

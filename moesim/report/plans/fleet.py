@@ -1,6 +1,5 @@
 """What `moesim plan` prints, draws and saves for a fleet."""
 
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -36,7 +35,7 @@ from moesim.units import format_seconds
 LAUNCH, PLACEMENT = "launch.txt", "placement"
 _NAMES = (WINNER, SEARCH, LAUNCH, *(f"{PLACEMENT}{pool}.json" for pool in ("", "-pool0", "-pool1")))
 _DRAWN = (f"{FRONT}.png", f"{FRONT}.pdf", PAGE)
-_CAPTION = "Screened fleets are estimates, put together from runs of single servers. The best were then run whole."
+_NO_MARGIN = "Each fleet ran once, so there is no interval, and the search leaves no margin below the limits."
 
 
 @contextmanager
@@ -68,30 +67,42 @@ class Answer:
         is_other = path.endswith(".json") or self.asked.changes.keys() & {"model.bits", "model.expert_bits"}
         return launch_text(self.asked.engine, self.pools, "MODEL" if is_other or not path else path)
 
+    @property
+    def title(self) -> str:
+        asked = self.asked
+        fleet = f"{asked.gpus} × {printable(asked.gpu)} with {ENGINES[asked.engine]}"
+        return f"{printable(self.base.model.name)} on {fleet}, {asked.prompt:,} tokens in and {asked.output:,} out"
+
     def describe(self) -> Iterator[str]:
-        asked, plan, design = self.asked, self.plan, self.best.design
-        runs = sum(each.confirmed for each in plan.trials)
-        yield (
-            f"{printable(self.base.model.name)} on {asked.gpus} × {printable(asked.gpu)} with {ENGINES[asked.engine]}, "
-            f"{asked.prompt:,} tokens in and {asked.output:,} out."
-        )
-        which = "best" if plan.met else "nearest"
-        tried = f"{_counted(plan.layouts, 'layout')} of a server and {_counted(runs, 'run')} of whole fleets"
-        yield f"The {which}, from {tried}:"
-        for pool in design.pools:
-            kind = "server" if pool.role == "both" else f"{pool.role} server"
-            yield f"  {_counted(pool.count * plan.copies, kind)} of {pool.layout}"
-        if design.drafts:
-            yield (
-                f"  speculation with {_counted(design.drafts, 'draft')}: {plan.bench.accepted(design.drafts)} "
-                f"tokens a step, if each draft is accepted {self.base.engine.acceptance:.0%} of the time (--acceptance)"
-            )
+        plan = self.plan
+        runs = _counted(sum(each.confirmed for each in plan.trials), "run")
+        tried = f"{_counted(plan.layouts, 'layout')} of a server and {runs} of whole fleets"
+        yield f"{self.title}."
+        yield f"The {'best' if plan.met else 'nearest'}, from {tried}:"
+        yield from (f"  {part}" for part in self._parts())
         row = self._row(self.best)
         load = f"{row['concurrency']:,} requests in flight ({number(row['requests_per_s'])} a second)"
         yield f"  {self._rates()}, with {load}"
-        yield f"  {'; '.join(self._latencies())}"
+        yield from (f"  {latency}" for latency in self._latencies())
         yield from ["", self.launch] if plan.met else []
+        yield f"trust: {' '.join(self.trust)}"
         yield from (f"note: {note}" for note in self.notes)
+
+    def _parts(self) -> Iterator[str]:
+        """Its pools, and its speculation."""
+        plan, design = self.plan, self.best.design
+        for pool in design.pools:
+            kind = "server" if pool.role == "both" else f"{pool.role} server"
+            yield f"{_counted(pool.count * plan.copies, kind)} of {pool.layout}"
+        if design.drafts:
+            yield (
+                f"speculation with {_counted(design.drafts, 'draft')}: {plan.bench.accepted(design.drafts)} "
+                f"tokens a step, if each draft is accepted {self.base.engine.acceptance:.0%} of the time (--acceptance)"
+            )
+
+    @cached_property
+    def trust(self) -> list[str]:
+        return [_NO_MARGIN, known_error(self.scenario.model_dump(mode="json"))]
 
     @cached_property
     def notes(self) -> list[str]:
@@ -115,7 +126,7 @@ class Answer:
         if not self.knows_loads:
             why = ", so the engine is told to go on balancing the experts" * placed
             notes.append(f"The routing is synthetic{why}. Give your experts' loads with --set profile=FILE.")
-        return [*notes, known_error(self.scenario.model_dump(mode="json"))]
+        return notes
 
     def miss(self) -> str:
         passed = [f"a {words}" for words, is_past in self._latencies().items() if is_past]
@@ -129,7 +140,10 @@ class Answer:
     def _latencies(self) -> dict[str, bool]:
         """Each in words, and whether it is past its limit."""
         asked, figures = self.asked, self.best.figures
-        limits = (("mean TPOT", figures.tpot, asked.tpot), ("p99 TTFT", figures.ttft_p99, asked.ttft))
+        limits = (
+            ("mean time per output token (TPOT)", figures.tpot, asked.tpot),
+            ("p99 time to first token (TTFT)", figures.ttft_p99, asked.ttft),
+        )
         return {f"{name} of {_against(seconds, limit)}": seconds > limit for name, seconds, limit in limits}
 
     def as_json(self, folder: Path) -> dict[str, Any]:
@@ -147,7 +161,7 @@ class Answer:
             "placements": [str(folder / pool.file) for pool in self.pools] if plan.met else [],
             "scenario": str(folder / WINNER) if plan.met else None,
             "front": [self._row(each) for each in front(self._within_ttft())],
-            "notes": self.notes,
+            "notes": [*self.notes, self.trust[-1]],
         }
 
     def save(self, folder: Folder, draw: bool) -> list[str]:
@@ -191,46 +205,20 @@ class Answer:
         }
 
     def _within_ttft(self) -> list[Trial]:
-        """Or all, if none is."""
+        """The trials within the limit on TTFT; or all, if none is."""
         trials = self.plan.trials
         return [each for each in trials if each.figures.ttft_p99 <= self.asked.ttft] or trials
 
     def _write_page(self, folder: Path) -> None:
         from moesim.report.page import render
-        from moesim.report.plans.front import FrontFigure
-        from moesim.report.style import paper
+        from moesim.report.plans.front import draw_fleets
 
-        asked, trials = self.asked, self._within_ttft()
-        screened = [each for each in trials if not each.confirmed]
-        with paper():
-            figure = FrontFigure(lambda trial: (1 / trial.figures.tpot, self.plan.per_gpu(trial)), self._details)
-            figure.mark(screened, "screened", "tried")
-            figure.mark(front([each for each in screened if each.split]), "best, split", "front")
-            figure.mark(front([each for each in screened if not each.split]), "best, not split", "second front")
-            figure.mark([each for each in trials if each.confirmed], "whole fleets", "hollow")
-            figure.mark([self.best], "winner" if self.plan.met else "nearest miss", "winner")
-            figure.limit("limit on TPOT", x=1 / asked.tpot or inf)
-            within = all(each.figures.ttft_p99 <= asked.ttft < inf for each in trials)
-            title = (
-                f"{asked.gpus} × {printable(asked.gpu)}, {asked.prompt:,} tokens in and {asked.output:,} out;\n"
-                + f"p99 TTFT within {format_seconds(asked.ttft)}; " * within
-                + ("recorded routing" if self.base.trace.file else "synthetic routing")
-            )
-            labels = {"xlabel": "Tokens a second for each user", "ylabel": "Output tokens a second for each GPU"}
-            drawn = figure.save(folder, title, "What does speed for each user cost?", _CAPTION, xlim=0, **labels)
-        synthetic, launch = "" if self.knows_loads else "synthetic routing", self.launch if self.plan.met else ""
-        more = {"synthetic": synthetic, "launch": launch, "notes": self.notes[:-1]}
-        page = render("fleet", next(self.describe()).rstrip("."), self._summary(), [drawn], folder, **more)
-        write_text(folder / PAGE, page)
-
-    def _details(self, trial: Trial) -> str:
-        row = self._row(trial)
-        load = f"{row['concurrency']:,} requests in flight, p99 TTFT {format_seconds(trial.figures.ttft_p99)}"
-        return "\n".join([*textwrap.wrap(row["fleet"], 45), load])
+        figure, launch = draw_fleets(self.plan, self._within_ttft(), folder), self.launch if self.plan.met else ""
+        more = {"synthetic": "" if self.knows_loads else "synthetic routing", "launch": launch, "notes": self.notes}
+        write_text(folder / PAGE, render("fleet", self.title, self._summary(), [figure], folder, **more))
 
     def _summary(self) -> Summary:
         plan, design = self.plan, self.best.design
-        fleet = f"{plan.copies} copies of " * (plan.copies > 1) + str(design)
         answer = f"The best fleet gives {self._rates()}." if plan.met else self.miss()
         latencies = " and a ".join(self._latencies())
         why = [f"With {design.concurrency * plan.copies:,} requests in flight, it has a {latencies}."]
@@ -240,9 +228,8 @@ class Answer:
             kind = "does not split" if self.best.split else "splits"
             why.append(f"The best that {kind} prefill from decode gives {number(max(rivals))} for each GPU.")
         if plan.met and (faster := sum(plan.per_gpu(e) > plan.per_gpu(self.best) for e in whole if e not in met)):
-            why.append(f"Of the {len(whole)} runs of whole fleets, {faster} gave more, and passed a limit.")
-        runs = "Each fleet ran with one seed, so there is no interval, and the winner has no margin for error."
-        return Summary(answer, [f"It is {fleet}."] * plan.met, why, [runs, self.notes[-1]])
+            why.append(f"Of the {len(whole)} runs of whole fleets, {faster} gave more, but broke a limit.")
+        return Summary(answer, [f"It has {'; and '.join(self._parts())}."] * plan.met, why, self.trust)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -25,7 +25,8 @@ def describe(answer: Answer) -> Iterator[str]:
     gpus = f"{cards} with {machine.backend.name}" if cards else "the CPU"
     measured = f", measured as '{machine.rig.name}'" if machine.rig else ""
     yield printable(f"{file.model.name}, {file.quant}, {_gib(file.size)} GiB, on {gpus}{measured}")
-    yield _verdict(answer)
+    rate = f" Expect about {number(answer.speeds['tg', False].rate, 2)} tokens a second." if answer.speeds else ""
+    yield _verdict(answer) + rate
     yield f"\n{printable(answer.command)}\n"
     yield from _speeds(answer) if answer.speeds else ()
     yield from _memory(answer)
@@ -93,6 +94,7 @@ def _speeds(answer: Answer) -> Iterator[str]:
         speeds = (answer.speeds[test, full] for full in (False, True))
         rows.append([f"  {name}", *(f"{number(e.rate)} ({number(e.low, 2)} to {number(e.high, 2)})" for e in speeds)])
     yield from aligned(rows, left=(0, 1, 2))
+    yield "Of machines like this, 4 in 5 should fall within the brackets."
     for test in ("tg", "pp"):
         part, share = _longest(answer.speeds[test, False])
         yield f"The bottleneck of the {_TESTS[test]} is {_PARTS[part]}: {share:.0%} of its time."
@@ -117,7 +119,9 @@ def _caches(answer: Answer) -> list[str]:
     rows = [["", "hits", "generation", ""]]
     for name, options, hit_rate, rate in answer.caches:
         rows.append([f"  {name}", f"{hit_rate:.0%}", _gain(answer, "tg", rate), options])
-    title = "\nApart from that command: estimates on synthetic routing, which no measurement has checked"
+    title = (
+        "\nWith an expert cache instead. These are estimates on synthetic routing, which no measurement has checked."
+    )
     return [title, *aligned(rows, left=(0, 3))]
 
 

@@ -15,39 +15,56 @@ from moesim.report.manifest import FRONT
 from moesim.report.ranking import Ranking
 from moesim.report.summary import Verdict
 from moesim.report.text import listed, printable
+from moesim.study.trust import known_error
 from moesim.tables import write_table
 from moesim.units import format_seconds, format_size
 
 WINNER, SEARCH = "winner.yaml", "search.csv"
+_CLEARLY_LESS = 0.99  # of the winner's memory
 _NO_WINNER = "The best deployments on the profile requests miss the limits on the others, so there is no winner."
 
 
 def describe_plan(plan: Plan) -> Iterator[str]:
     yield f"{_aim(plan)}:"
     yield f"  {_name(plan.tuned)}"
-    for requests, trial in (("profile requests", plan.tuned), ("the other requests", plan.confirmed)):
+    for requests, trial in (("the profile requests, which chose it", plan.tuned), ("other requests", plan.confirmed)):
         figures, *loss = _measured(trial)
         yield f"  on {requests}: {figures}"
         yield from (f"    {each}" for each in loss)
+    yield from _smaller(plan)
     yield from _certainty(plan)
     if plan.confirmed.runtime:
         yield f"The memory includes {format_size(plan.confirmed.runtime)} for the runtime and activations."
     quality = plan.confirmed.quality
     if quality and max(quality.loss(quality.low), quality.loss(quality.high)) > plan.goal.quality_loss:
         yield "note: The interval of the loss of quality reaches past the limit. Replay more requests to narrow it."
+    winner = next(each for each in plan.results.records if each.row["policy"] == plan.tuned.deployment.label)
+    yield f"trust: {known_error(winner.scenario)}"
     yield from (f"note: {printable(note)}" for note in plan.notes)
 
 
 def _aim(plan: Plan) -> str:
-    aim = "least memory" if plan.goal.tpot_p99 < inf else "lowest p99 TPOT"
-    return f"The {aim} of {len(plan.trials)} deployments tried{' on synthetic routing' * _synthetic(plan)}"
+    goal, p99 = plan.goal, "p99 time per output token (TPOT)"
+    if goal.tpot_p99 < inf:
+        aim = f"needs the least memory for a {p99} within {format_seconds(goal.tpot_p99)}"
+    else:
+        aim = f"has the lowest {p99}" + (f" within {format_size(goal.memory)}" if goal.memory < inf else "")
+    return f"Of {len(plan.trials)} deployments tried{' on synthetic routing' * _synthetic(plan)}, this {aim}"
 
 
 def _measured(trial: Trial) -> Iterator[str]:
-    yield f"p99 TPOT {format_seconds(trial.tpot_p99)}, {format_size(trial.memory)} of GPU memory"
+    yield f"p99 TPOT of {format_seconds(trial.tpot_p99)} in {format_size(trial.memory)} of GPU memory"
     if (quality := trial.quality) and trial.deployment.marked("lossy"):
         interval = f"95% interval {quality.low:+.2%} to {quality.high:+.2%}"
         yield f"{quality.measure} {quality.change:+.2%} ({'no interval' if isnan(quality.low) else interval})"
+
+
+def _smaller(plan: Plan) -> Iterator[str]:
+    """What less memory than the winner's would give."""
+    if smaller := [trial for trial in plan.front if trial.memory < _CLEARLY_LESS * plan.tuned.memory]:
+        best = min(smaller, key=lambda trial: trial.tpot_p99)
+        past = ", and misses the limit" * (best.tpot_p99 > plan.goal.tpot_p99)
+        yield f"The fastest with less memory has a {next(_measured(best))}{past}."
 
 
 def _certainty(plan: Plan) -> Iterator[str]:
@@ -95,7 +112,10 @@ def save_plan(plan: Plan, draw: bool, folder: Path) -> None:
     ]
     write_table(pd.DataFrame(rows), folder / SEARCH)
     if draw:
-        _draw_front(plan, folder)
+        from moesim.report.plans.front import draw_deployments
+
+        figure = draw_deployments(plan, _name, _synthetic(plan), folder)
+        write_text(folder / f"{FRONT}.json", json.dumps({"verdict": _verdict(plan), "figure": figure[1:]}))
 
 
 def _figures(trial: Trial) -> dict[str, float]:
@@ -109,36 +129,14 @@ def _figures(trial: Trial) -> dict[str, float]:
     }
 
 
-def _draw_front(plan: Plan, folder: Path) -> None:
-    from moesim.report.plans.front import FrontFigure
-    from moesim.report.style import paper
-
-    ran = list(filter(plan.goal.may_trade, plan.trials))
-    lossy = [trial for trial in ran if trial.deployment.marked("lossy")]
-    chosen = ("winner" if plan.met else "nearest miss") + " (lossy)" * plan.tuned.deployment.marked("lossy")
-    with paper():
-        figure = FrontFigure(lambda trial: (trial.memory / 1e9, trial.tpot_p99 * 1e3), _name)
-        figure.mark([each for each in ran if each not in lossy], "tried", "tried")
-        figure.mark(lossy, "tried, lossy", "lossy")
-        figure.mark([e for e in plan.trials if e.ok and e not in ran], "past the quality or TTFT limit", "hollow")
-        figure.mark(plan.front, "Pareto front", "front", drawstyle="steps-post")
-        figure.mark([plan.confirmed] * plan.confirmed.ok, f"{chosen}, on other requests", "winner", mfc="none")
-        figure.mark([plan.tuned], chosen, "winner")
-        figure.limit("limit on memory", x=plan.goal.memory / 1e9)
-        figure.limit("limit on TPOT", y=plan.goal.tpot_p99 * 1e3)
-        title = "Deployments tried on the profile requests" + "\n(synthetic routing)" * _synthetic(plan)
-        caption = "No deployment tried is both smaller and faster than one on the front."
-        labels = {"xlabel": "Peak memory of a GPU (GB)", "ylabel": "p99 TPOT (ms)"}
-        drawn = figure.save(folder, title, "What does more memory buy?", caption, **labels)
-    write_text(folder / f"{FRONT}.json", json.dumps({"verdict": _verdict(plan), "figure": drawn[1:]}))
-
-
 def _verdict(plan: Plan) -> Verdict:
     label = printable(plan.tuned.deployment.label)
     if not plan.met:
-        return Verdict(label, [_NO_WINNER, _nearest(plan).replace("`", "")], [])
-    figures = f"On requests that it was not chosen on: {', '.join(_measured(plan.confirmed))}."
-    return Verdict(label, [f"{_aim(plan)}: {_name(plan.tuned)}.", figures], list(_certainty(plan)))
+        return Verdict(label, [_NO_WINNER, _nearest(plan).replace("`", "")], [], [])
+    figures = f"On other requests than those that chose it, it has a {'; '.join(_measured(plan.confirmed))}."
+    return Verdict(
+        label, [f"{_aim(plan)}: {_name(plan.tuned)}.", figures], list(_smaller(plan)), list(_certainty(plan))
+    )
 
 
 def _name(trial: Trial) -> str:

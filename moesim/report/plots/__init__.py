@@ -10,7 +10,7 @@ FIGURES = {  # in the page's order, each with the question that it answers
     "serving": "How much load can it serve?",
     "latency": "How long does each take?",
     "speedup": "By how much does each beat the baseline?",
-    "delta": "What does a surer prefetch cost?",
+    "delta": "What does it cost to prefetch more safely?",
     "replication": "What do replicas buy for their memory?",
     "time_split": "Where does the time go?",
     "timeline": "What waits for what?",

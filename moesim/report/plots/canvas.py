@@ -15,9 +15,9 @@ from moesim.report.intervals import FEWEST
 from moesim.report.ranking import Entry, Point, Ranking, by_label, marked, marks_of
 from moesim.report.style import BOUND, COLUMN, PAGE_WIDTH, SMALL, colours, markers, subplots
 
-MOST_COLOURED = 8  # policies; the rest are grey
+_MOST_COLOURED = 8  # policies; the rest are grey
 _LINE_HEIGHT = 0.15  # inches
-FRONT = 3  # the coloured ones' place in the stacking order
+ON_TOP = 3  # the coloured ones' place in the stacking order
 _GREY = "#C4C4C4"
 CHARACTERS_AN_INCH = 19  # of small text
 
@@ -38,7 +38,9 @@ class Looks:
         fastest = sorted(own, key=lambda label: ("bound" in self.marks[label], -typical_gain(own[label])))
         of_each_kind = {tuple(self.marks[label]): label for label in reversed(fastest)}
         first = [ranking.labels[0], *(entry.label for entry in leader(ranking)[:1]), *of_each_kind.values(), *fastest]
-        chosen = list(dict.fromkeys(label for label in first if label in own))[:MOST_COLOURED]
+        chosen = list(dict.fromkeys(label for label in first if label in own))
+        if len(chosen) > _MOST_COLOURED + 1:  # a single grey one would be "others"
+            chosen = chosen[:_MOST_COLOURED]
         self.coloured = [label for label in own if label in chosen]
         self.colours = colours(label for label in self.coloured if "bound" not in self.marks[label])
         self.markers = markers(self.coloured)
@@ -60,7 +62,7 @@ class Looks:
             "markerfacecolor": "white" if "lossy" in marks else colour,
             "markeredgecolor": colour,
             "markeredgewidth": 0.6,
-            "zorder": FRONT if label in self.coloured else FRONT - 1,
+            "zorder": ON_TOP if label in self.coloured else ON_TOP - 1,
         }
 
     def curve(self, label: str) -> dict[str, Any]:
@@ -143,9 +145,9 @@ def legend(figure: Figure, keys: dict[str, Artist]) -> None:
 
 
 def title(axes: Axes, text: str, entries: Sequence[Entry], width: int = 0) -> None:
-    """A panel's title. It says if the panel's routing is synthetic, since another panel's may be real."""
-    synthetic = bool(entries) and all(entry.point.synthetic for entry in entries)
-    text = wrapped(marked(text, ["synthetic"] * synthetic) if text else "", width or characters(axes, 0.3))
+    """A panel's title. It says that the panel's routing is synthetic if another panel's may be real."""
+    marks = entries[0].point.marks if entries and all(entry.point.marks for entry in entries) else []
+    text = wrapped(marked(text, marks) if text else "", width or characters(axes, 0.3))
     axes.set_title(text, size=SMALL)
     grow_row(axes, text.count("\n"))
 
@@ -175,11 +177,8 @@ def about_intervals(entries: Iterable[Entry], shown_as: str = "Bands and bars") 
     entries = list(entries)
     enough = [entry.statistic().independent >= FEWEST for entry in entries]
     if not any(enough):
-        return (
-            f" Times have no intervals, which need {FEWEST} batches of distinct requests, or {FEWEST} synthetic seeds."
-        )
-    over = ["requests"] * any(entry.point.blocks[entry.point.latency].drawn > 1 for entry in entries) + ["seeds"] * (
-        len(entries[0].records) > 1
-    )
+        return " There are too few independent requests for times to have intervals."
+    has_requests = any(entry.point.blocks[entry.point.latency].drawn > 1 for entry in entries)
+    over = ["requests"] * has_requests + ["seeds"] * (len(entries[0].records) > 1)
     where = "" if all(enough) else ", where there are enough"
     return f" {shown_as} are 95% bootstrap intervals over {' and '.join(over)}{where}."

@@ -25,6 +25,7 @@ from moesim.report.text import number
 Json = dict[str, Any]
 
 _DASHES = {"--": "dash", ":": "dot"}
+_SHAPES = {"steps-post": "hv", "steps-pre": "vh"}
 _SYMBOLS = {  # Plotly's name for each of matplotlib's markers, and its character in a legend
     **{"o": ("circle", "●"), "s": ("square", "■"), "D": ("diamond", "◆"), "P": ("cross", "✚"), "X": ("x", "✖")},
     **{"^": ("triangle-up", "▲"), "v": ("triangle-down", "▼"), "<": ("triangle-left", "◀"), "*": ("star", "★")},
@@ -47,7 +48,7 @@ class Drawn(NamedTuple):
     keys: list[Json]  # of its legend
 
 
-def describe(artist: Artist, details: Iterable[str]) -> None:
+def on_hover(artist: Artist, details: Iterable[str]) -> None:
     """What else the page says of each of its points or bars."""
     _details[artist] = list(details)
 
@@ -122,7 +123,7 @@ class _Panel:
             "opacity": line.get_alpha() or 1,
         }
         mode = "+".join(["lines"] * (line.get_linestyle() != "None") + ["markers"] * marked)
-        stroke = _stroke(line) | {"shape": "hv" if line.get_drawstyle() == "steps-post" else "linear"}
+        stroke = _stroke(line) | {"shape": _SHAPES.get(line.get_drawstyle(), "linear")}
         return {"x": _short(xs), "y": _short(ys), "mode": mode, "line": stroke, "marker": marker, **_hover(tips)}
 
     def _bars(self, patch: Patch) -> Json:
@@ -135,8 +136,10 @@ class _Panel:
         ]
         edge = {"color": to_hex(patch.get_edgecolor()), "width": patch.get_linewidth()}
         places = {"base": _short(lefts), "x": _short(widths), "y": _short(corners[:, :, 1].mean(axis=1))}
-        look = {"width": _short(heights), "marker": {"color": to_hex(patch.get_facecolor()), "line": edge}}
-        return {"type": "bar", "orientation": "h", **places, **look, **_hover(tips)}
+        marker: Json = {"color": to_hex(patch.get_facecolor()), "line": edge}
+        if marker["color"] == "#ffffff":  # only its hatch shows it
+            marker["pattern"] = {"shape": "/", "fgcolor": edge["color"], "size": 6}
+        return {"type": "bar", "orientation": "h", **places, "width": _short(heights), "marker": marker, **_hover(tips)}
 
     def _intervals(self) -> Iterator[Json]:
         for each in self.axes.collections:
@@ -159,7 +162,7 @@ class _Panel:
         """One that starts at a place on a linear x axis."""
         note = {"text": _escaped(text.get_text()), "x": float(text.xy[0]), "y": float(text.xy[1]), "xanchor": "left"}
         if text.xycoords != "data":  # its height is a share of the panel's
-            note |= {"yref": "paper", "yanchor": "bottom", "yshift": 1.6 * text.xyann[1]}
+            note |= {"yref": "paper", "yanchor": "bottom", "xshift": 4, "yshift": 1.6 * text.xyann[1]}
         return note | {"showarrow": False}
 
     def _reading(self, axis: Axis, value: float) -> str:

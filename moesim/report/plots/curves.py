@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.patheffects import withStroke
 
 from moesim.report.intervals import Estimate
-from moesim.report.plots.canvas import FRONT, Looks, Plot, about_intervals, characters, legend, panels, title, wrapped
-from moesim.report.plots.charts import describe
+from moesim.report.plots.canvas import ON_TOP, Looks, Plot, about_intervals, characters, legend, panels, title, wrapped
+from moesim.report.plots.charts import on_hover
 from moesim.report.plots.scales import Scale, main_scale
 from moesim.report.ranking import Entry, Ranking, by_label, setting
 from moesim.report.style import BOUND, MUTED
@@ -59,7 +59,7 @@ def against_key(ranking: Ranking, scale: Scale, measures: Sequence[Measure], cap
             series(axes, [Estimate(place + offsets[label]) for place in at], heights, look, list(at.values()))
         scale.mark(axes, characters(axes))
 
-    yield from _pages(looks, rows_without(ranking, [scale.key]), scale.label, measures, fill, caption)
+    yield from _pages(looks, rows_by_other_keys(ranking, [scale.key]), scale.label, measures, fill, caption)
 
 
 def against_measure(
@@ -75,14 +75,15 @@ def against_measure(
         policies, still = by_label(entries), {}
         for label, own in policies.items():
             own = sorted(own, key=lambda entry: x.of(entry).value)
-            series(axes, [x.of(entry) for entry in own], [measure.of(entry) for entry in own], looks.line(label), own)
+            look = looks.line(label) | ({"markersize": 4.5} if len(own) == 1 else {})
+            series(axes, [x.of(entry) for entry in own], [measure.of(entry) for entry in own], look, own)
             if len({(x.of(entry).value, measure.of(entry).value) for entry in own}) == 1:
                 still[label] = measure.of(own[0]).value
         for label, level in still.items() if levels and len(still) < len(policies) else ():
             axes.axhline(level, **looks.line(label)).set(marker="", linewidth=0.8)
         axes.locator_params(axis="x", nbins=4)
 
-    yield from _pages(looks, rows_without(ranking, joined), x.label, measures, fill, caption)
+    yield from _pages(looks, rows_by_other_keys(ranking, joined), x.label, measures, fill, caption)
 
 
 def by_policy(ranking: Ranking, measures: Sequence[Measure], caption: str) -> Plot:
@@ -97,7 +98,7 @@ def by_policy(ranking: Ranking, measures: Sequence[Measure], caption: str) -> Pl
         bars = each.barh(range(len(entries)), values, 0.7, color=fills, edgecolor="white", linewidth=0)
         for bar, entry in zip(bars, entries, strict=True):
             bar.set_label(entry.name)
-            describe(bar, [_interval(measure.of(entry))])
+            on_hover(bar, [_interval(measure.of(entry))])
             if not entry.competes:
                 bar.set(hatch="////", facecolor="white", edgecolor=bar.get_facecolor(), linewidth=0.8)
         each.hlines(range(len(entries)), lows, highs, color="black", linewidth=1.0).set_path_effects([_HALO])
@@ -123,9 +124,9 @@ def series(
     for members in (np.flatnonzero(known & (pieces == piece)) for piece in np.unique(pieces[known])):
         [line] = axes.plot(xs[members], ys[members], **look)
         points = ((x[at], y[at], entry.point.title) for at in members.tolist() if (entry := entries[at]))
-        describe(line, (f"{_interval(up)}\n{_interval(across, ' across')}\n{name}" for across, up, name in points))
+        on_hover(line, (f"{_interval(up)}\n{_interval(across, ' across')}\n{name}" for across, up, name in points))
     bars = {"color": look["color"], "linewidth": 0.7, "zorder": look["zorder"]}
-    if look["zorder"] < FRONT:  # the grey ones' bars would hide the others
+    if look["zorder"] < ON_TOP:  # the grey ones' bars would hide the others
         return
     bounded = known & np.isfinite(lows)
     joined = bounded[1:] & bounded[:-1] & (np.diff(xs) != 0) & bool(look["linestyle"])
@@ -143,11 +144,11 @@ def _interval(estimate: Estimate, way: str = "") -> str:
 
 
 def band(axes: Axes, x: np.ndarray, lows: np.ndarray, highs: np.ndarray, look: dict[str, Any], **options: Any) -> None:
-    if look["zorder"] >= FRONT:
-        axes.fill_between(x, lows, highs, color=look["color"], alpha=0.2, linewidth=0, zorder=FRONT - 1, **options)
+    if look["zorder"] >= ON_TOP:
+        axes.fill_between(x, lows, highs, color=look["color"], alpha=0.2, linewidth=0, zorder=ON_TOP - 1, **options)
 
 
-def rows_without(ranking: Ranking, keys: Sequence[str]) -> dict[str, list[Entry]]:
+def rows_by_other_keys(ranking: Ranking, keys: Sequence[str]) -> dict[str, list[Entry]]:
     """The entries that ran, grouped by the values of every other key that varies."""
     rest = [key for key in ranking.points[0].values if len({point.values[key] for point in ranking.points}) > 1]
     rows: dict[str, list[Entry]] = {}
@@ -192,7 +193,7 @@ def _finish_y(axes: Axes, measure: Measure, values: list[float]) -> None:
         axes.axhline(measure.reference, color=MUTED, linewidth=0.8, zorder=1)
     if 0 < _LOGARITHMIC_FROM * min(known) < max(known):
         axes.set_yscale("log")
-    elif measure.reference is None and 2 * min(known) < max(known):
-        axes.set_ylim(0, 1.06 * axes.dataLim.y1)
+    elif measure.reference is None and 2 * min(known) < axes.dataLim.y1:
+        axes.set_ylim(0, 1.06 * min(axes.dataLim.y1, 1.5 * max(known)))  # a very long interval runs off the top
     elif np.ptp(known) < 0.01 * max(known):  # else rounding errors would fill the axis
         axes.set_ylim(min(axes.get_ylim()[0], 0.98 * min(known)), max(axes.get_ylim()[1], 1.02 * max(known)))

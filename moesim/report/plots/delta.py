@@ -12,10 +12,8 @@ from moesim.report.rates import miss_rate
 def draw(ranking: Ranking) -> Iterator[Plot]:
     scales = [Scale(key, ranking.points) for key in ranking.points[0].values if key.endswith("delta")]
     misses = Measure("Miss rate (%)", lambda entry: miss_rate(entry).times(100))
-    measures, caption = (
-        [misses, latency(ranking, "mean")],
-        "δ is the chance that a prefetched set lacks a needed expert.",
-    )
+    measures = [misses, latency(ranking, "mean")]
+    caption = "δ is the chance that a prefetched set lacks a needed expert."
     if ranking.has("prefetch_set_bytes"):
         measures.insert(0, column("Prefetch set (MB)", "prefetch_set_bytes", 1e-6))
         caption += " The set's size is the mean over layers and steps. An expert that is still in flight is a miss."

@@ -15,10 +15,10 @@ _SLICES = 150
 
 
 def draw(ranking: Ranking) -> Iterator[Plot]:
-    struck = [entry.point for entry in ranking.ran if entry.scenario["faults"]]
-    if not struck or ranking.latency != "tpot":
+    faulty = [entry.point for entry in ranking.ran if entry.scenario["faults"]]
+    if not faulty or ranking.latency != "tpot":
         return
-    points, left_out = some_points(list(dict.fromkeys(struck)), 3)
+    points, left_out = some_points(list(dict.fromkeys(faulty)), 3)
     looks = Looks(ranking)
 
     def fill(axes: Axes, entries: list[Entry]) -> None:
@@ -31,7 +31,7 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
                 np.bincount(slices, arrays[name])[counts > 0] / counts[counts > 0]
                 for name in ("token_ends", "token_seconds")
             )
-            axes.plot(times, 1e3 * latencies, **looks.curve(label))
+            axes.plot(times, 1e3 * latencies, drawstyle="steps-pre", **looks.curve(label))  # a stall is not a ramp
         faults = dict.fromkeys(Fault.model_validate(one) for entry in entries for one in entry.scenario["faults"])
         _mark(axes, [fault for fault in faults if fault.at <= edges[-1]])
 

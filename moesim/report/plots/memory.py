@@ -14,6 +14,8 @@ from moesim.report.style import PALETTE
 
 _PARTS = {"shared weights": PALETTE[0], "experts": PALETTE[2], "KV cache": PALETTE[4], "staging": PALETTE[3]}
 _MOST_ROWS = 20
+_ALIKE = 0.01
+_LAYOUT = ("hardware", "servers", "budget")
 
 
 def draw(ranking: Ranking) -> Iterator[Plot]:
@@ -32,12 +34,23 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
         return fullest(entry)[pool][1] / size
 
     count = len(fullest(pair[0]))
-    caption = f"What the fullest GPU{' of each pool or stage' * (count > 1)} held at its peak."
-    caption += " Where its memory or `budget.gpu` is near, that is a dark line."
-    if count * len(ranking.labels) > _MOST_ROWS:
+    caption = f"What the fullest GPU{' of each pool or stage' * (count > 1)} held at its peak, besides the runtime."
+    caption += " A dark line, if one is in range, is the GPU's memory or `budget.gpu`."
+    if len(ranking.labels) > 1 and all(_are_alike(entry, entry.point.baseline) for entry in entries):
+        entries = [entry for entry in entries if entry is entry.point.baseline]
+        caption += f" The other policies are within {_ALIKE:.0%} of this."
+    elif count * len(ranking.labels) > _MOST_ROWS:
         entries = [entry for entry in entries if entry.label in {each.label for each in pair}]
         caption += " It shows only the baseline and the best policy."
     yield stacks_by_point(entries, _PARTS, bars, f"Memory ({unit})", caption, limit)
+
+
+def _are_alike(entry: Entry, other: Entry) -> bool:
+    """Whether they are laid out alike, and each GPU holds about the same in both."""
+    if not other.ok or any(entry.scenario.get(key) != other.scenario.get(key) for key in _LAYOUT):
+        return False
+    own, theirs = entry.array("memory_bytes"), other.array("memory_bytes")
+    return bool((abs(own - theirs).sum(axis=1) <= _ALIKE * theirs.sum(axis=1)).all())
 
 
 def _fullest(entry: Entry) -> dict[str, tuple[int, float]]:

@@ -11,12 +11,12 @@ from moesim.report.ranking import Entry, Ranking
 def draw(ranking: Ranking) -> Iterator[Plot]:
     if ranking.has("perplexity"):
         x = Measure("Perplexity", _perplexity)
-        caption = "Latency against measured perplexity, whose 95% interval is the level bar; lower left is better."
-    elif ranking.has("accuracy"):
-        x, caption = (
-            column("Accuracy (%)", "accuracy", 100),
-            "Latency against measured accuracy; lower right is better.",
+        caption = (
+            "Latency against measured perplexity, with its 95% interval as a horizontal bar. Lower left is better."
         )
+    elif ranking.has("accuracy"):
+        x = column("Accuracy (%)", "accuracy", 100)
+        caption = "Latency against measured accuracy. Lower right is better."
     elif any(entry.figure("weight_changed") > 0 for entry in ranking.ran):
         x = Measure("Gate weight changed (%)", _weight_changed)
         caption = (

@@ -10,7 +10,7 @@ from matplotlib.ticker import NullLocator
 
 from moesim.report.intervals import Estimate
 from moesim.report.plots.canvas import Looks, Plot, about_intervals, legend, small_multiples
-from moesim.report.plots.curves import rows_without, series
+from moesim.report.plots.curves import rows_by_other_keys, series
 from moesim.report.ranking import Entry, Ranking, by_label
 from moesim.report.style import BOUND
 from moesim.system.model import Model
@@ -26,7 +26,7 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
     dense = {entry.point: entry for entry in reversed(ranking.ran) if _is_dense(entry)}
     rows = {
         name: sparse
-        for name, entries in rows_without(ranking, _SIZE_KEYS).items()
+        for name, entries in rows_by_other_keys(ranking, _SIZE_KEYS).items()
         if (sparse := [entry for entry in entries if entry.point in dense and not _is_dense(entry)])
     }
     if not rows:

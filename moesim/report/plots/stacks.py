@@ -9,11 +9,12 @@ from matplotlib.patches import Patch, PathPatch
 from matplotlib.path import Path
 
 from moesim.report.plots.canvas import Plot, characters, legend, panels, some_points, title, wrapped
-from moesim.report.plots.charts import describe
+from moesim.report.plots.charts import on_hover
 from moesim.report.ranking import Entry, by_label, marked, marks_of
 from moesim.report.style import BOUND, HATCHES, SMALL
 from moesim.report.text import percent
 
+_ONE_SCALE = 6  # panels whose longest bars are within this factor share a scale
 Bars = dict[str, Sequence[float]]  # an entry's bars by name, each with the size of every part. A lone bar has no name
 
 
@@ -31,7 +32,7 @@ def stacks_by_point(
     policies = {label: marked(label, marks_of(own)) for label, own in by_label(entries).items()}
     rows = [(label, bar) for bar in dict.fromkeys(bar for own in shown.values() for bar in own) for label in policies]
     names = [wrapped(": ".join(filter(None, [bar, policies[label]])), 24) for label, bar in rows]
-    height = (0.05 + 0.125 * max(name.count("\n") + 1 for name in names)) * len(names) + 0.25
+    height = (0.05 + 0.125 * max(name.count("\n") + 1 for name in names)) * len(names) + 0.25 + 0.1 * (len(points) > 1)
     figure, [axes] = panels(1, len(points), height, len(points) > 1, sharey=True)
     for each, point in zip(axes, points, strict=True):
         table, limits = np.zeros((len(rows), len(parts))), np.full(len(rows), np.inf)
@@ -44,6 +45,9 @@ def stacks_by_point(
         _stack(each, names, parts, table, limits)
         title(each, point.title, point.ran, characters(each, 1.3 / len(points)))
         each.set_xlabel(x_label)
+    ends = [each.get_xlim()[1] for each in axes]
+    for each in axes if max(ends) < _ONE_SCALE * min(ends) else ():
+        each.set_xlim(0, max(ends))
     drawn = {patch.get_label() for each in axes for patch in each.patches}
     if keys := {name: Patch(**_fill(parts, name)) for name in parts if name in drawn}:
         legend(figure, keys)
@@ -56,7 +60,7 @@ def _stack(axes: Axes, names: Sequence[str], parts: dict[str, str], table: np.nd
     for name, sizes, ends in zip(parts, table.T, table.cumsum(axis=1).T, strict=True):
         if len(rows := np.flatnonzero(sizes > 1e-9 * totals.max())):
             patch = PathPatch(bars(rows, (ends - sizes)[rows], sizes[rows]), label=name, **_fill(parts, name))
-            describe(axes.add_artist(patch), (f"{percent(sizes[row] / totals[row])} of {names[row]}" for row in rows))
+            on_hover(axes.add_artist(patch), (f"{percent(sizes[row] / totals[row])} of {names[row]}" for row in rows))
     near = np.flatnonzero(limits < 3 * totals.max())  # a far higher limit would flatten the bars
     axes.vlines(limits[near], near - 0.5, near + 0.5, BOUND)
     axes.set_yticks(range(len(names)), names)

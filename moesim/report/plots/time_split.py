@@ -20,5 +20,5 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
         {CAUSE_NAMES[cause]: _COLOURS[cause] for cause in CAUSES},
         lambda entry: {"": [entry.figure(f"t_{cause}_s") for cause in CAUSES]},
         "Simulated time (s)",
-        "The whole run's time by cause, as the mean over GPUs. A copy that hides behind compute adds nothing.",
+        "The whole run's time by cause, as the mean over GPUs. A copy counts only while a GPU waits for it.",
     )

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, PathPatch
 
 from moesim.engine.metrics.timeline import Span
 from moesim.report.finding import contrast
 from moesim.report.perfetto import LANES
 from moesim.report.plots.canvas import Plot, legend, panels, title
-from moesim.report.plots.charts import describe
+from moesim.report.plots.charts import on_hover
 from moesim.report.plots.stacks import bars
 from moesim.report.ranking import Entry, Ranking
 from moesim.report.style import PALETTE
@@ -50,7 +51,8 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
     legend(figure, {kind: Patch(facecolor=colour) for kind, (_, colour) in _KINDS.items() if kind in drawn})
     gpus, count = len({gpu for gpu, _ in lanes}), max(entry.gpus for entry in entries)
     left_out = f" It shows {gpus} of {count} GPUs." * (gpus < count)
-    caption = f"From {when}. A gap in a compute lane is a wait.{left_out} `timelines/` has more, for Perfetto."
+    caption = f"The same stretch of each run, from {when}. A gap in a row of compute is a wait.{left_out}"
+    caption += " `timelines/` has more, for Perfetto."
     yield Plot(figure, caption, entries)
 
 
@@ -86,8 +88,9 @@ def _fill(axes: Axes, spans: list[Span], lanes: list[tuple[int, int]], start: fl
     for kind, own in by_kind.items():
         lefts, rights = 1e3 * (np.array([(span.start, span.end) for span in own]).T - start)
         rows = np.array([lanes.index((span.gpu, LANES.index(span.lane))) for span in own])
-        patch = PathPatch(bars(rows, lefts, rights - lefts), fc=_KINDS[kind][1], ec="white", linewidth=0.1, label=kind)
-        describe(axes.add_artist(patch), (span.name for span in own))
+        fill = np.array(to_rgb(_KINDS[kind][1]))  # its edge is darker: a white one would hide a short span
+        patch = PathPatch(bars(rows, lefts, rights - lefts), fc=fill, ec=0.7 * fill, linewidth=0.1, label=kind)
+        on_hover(axes.add_artist(patch), (span.name for span in own))
     several = len({gpu for gpu, _ in lanes}) > 1
     axes.set_yticks(range(len(lanes)), [f"GPU {gpu} " * several + LANES[lane] for gpu, lane in lanes])
     axes.set_ylim(len(lanes) - 0.5, -0.5)

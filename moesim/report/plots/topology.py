@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter
 
 from moesim.report.layout import gpu_names, named_stages
 from moesim.report.plots.canvas import CHARACTERS_AN_INCH, Plot, legend, panels, small_multiples, title
-from moesim.report.plots.charts import describe
+from moesim.report.plots.charts import on_hover
 from moesim.report.ranking import Entry, Ranking
 from moesim.report.style import SMALL, colours, markers
 from moesim.system.hardware import Hardware
@@ -62,7 +62,7 @@ def _by_gpu(entries: list[Entry]) -> Plot:
         for kind, label in _KINDS.items():
             if (links := getattr(topology, kind))[0] != NO_LINK and use[links].any():
                 [line] = axes.plot(100 * use[links], color=colour[kind], marker=marker[kind], markersize=2, label=label)
-                describe(line, (names.get(gpu, "") for gpu in range(len(links))))
+                on_hover(line, (names.get(gpu, "") for gpu in range(len(links))))
         axes.update_datalim([(0, 0)])
 
     groups = {entry.title: [entry] for entry in entries}
@@ -110,7 +110,7 @@ class _Diagram:
             self._link(link, xs.mean(), 1, 2, 1.5)
         has_room = hardware.nodes <= 1 + (hardware.count > _MOST_IN_COLUMN)
         for node in range(hardware.nodes if hardware.pcie else 0):
-            inside = {"memory": topology.dram[node * hardware.gpus], "disk": topology.disk[node * hardware.gpus]}
+            inside = {"memory bus": topology.dram[node * hardware.gpus], "disk": topology.disk[node * hardware.gpus]}
             uses = [f"{part} {_percent(self.use[link])}" for part, link in inside.items() if link != NO_LINK]
             self._box(self.x[topology.node == node], height, ", ".join([f"host {node}", *uses]) if has_room else "host")
         return height
