@@ -9,6 +9,7 @@ import pytest
 
 import moesim
 from moesim.scenario import load_scenario
+from moesim.trace import load_trace
 
 ROOT = Path(__file__).parent.parent
 SMALL = {"workload.requests": 2, "workload.output_tokens": 6, "workload.warmup": 0, "seeds": 1}
@@ -27,6 +28,12 @@ def test_each_scenario_runs_at_a_small_size(path):
 
 def test_the_traces_stay_under_30_mb():
     assert sum(path.stat().st_size for path in ROOT.glob("traces/*")) < 30e6
+
+
+def test_granites_routers_are_less_sure_of_code_than_of_stories():
+    variance = load_trace(ROOT / "traces" / "granite-chat.safetensors").request_variance
+    code, stories = variance[:20], variance[36:46]  # by their lines in prompts.txt
+    assert code.min() > stories.max()
 
 
 def test_a_wheel_outside_the_checkout_has_the_examples_and_runs_them(tmp_path):
