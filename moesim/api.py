@@ -55,7 +55,7 @@ def compare(results: pd.DataFrame | str | Path, baseline: str | None = None) -> 
     It has a row for each policy and sweep point, as `ranking.csv` has: latencies and speed-ups over `baseline`, by
     default the first policy, with 95% intervals and ties. A table that was saved or joined to another is refused.
     """
-    found = _behind(results) if isinstance(results, pd.DataFrame) else Results.load(Path(results))
+    found = _results_of(results) if isinstance(results, pd.DataFrame) else Results.load(Path(results))
     labels = list(dict.fromkeys(found.table["policy"]))
     baseline = labels[0] if baseline is None else baseline
     if baseline not in labels:
@@ -102,7 +102,7 @@ def plot(folder: str | Path) -> None:
 
 
 class _Runs(str):
-    """Ties a table to its tokens' latencies, which intervals need. pandas copies and saves it as a short text."""
+    """A table's link to its tokens' latencies, kept in `attrs`. It is a string so that pandas can save the table."""
 
     results: Results
 
@@ -119,7 +119,7 @@ def _table(results: Results) -> pd.DataFrame:
     return table
 
 
-def _behind(table: pd.DataFrame) -> Results:
+def _results_of(table: pd.DataFrame) -> Results:
     """The results of the rows that a table still has."""
     if not isinstance(runs := table.attrs.get("moesim"), _Runs):
         raise InputError(

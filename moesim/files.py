@@ -1,4 +1,4 @@
-"""Writing a file so that neither a kill, a full disk nor a second command leaves it damaged."""
+"""Writing a file so that neither a kill, a full disk nor a second command damages it, and telling ours by content."""
 
 import glob
 import os
@@ -14,7 +14,7 @@ _found_free: set[Path] = set()  # reserved without `force`: a file that appears 
 
 @contextmanager
 def naming(path: Path, stand_in: Path | None = None) -> Iterator[None]:
-    """Put `path` in an OSError that names no file, or that names the one which is written in its stead."""
+    """Make an OSError name `path`, if it names no file or names `stand_in`, a scratch file or folder for `path`."""
     try:
         yield
     except OSError as error:
@@ -96,3 +96,14 @@ def reserved(path: Path, force: bool, inputs: Iterable[Path | None] = ()) -> Ite
 def _refuse_to_replace(path: Path) -> None:
     if os.path.lexists(path):
         raise Taken(f"{path} exists. Choose another name, or add --force to replace it.")
+
+
+def file_contains(path: Path, *marks: bytes) -> bool:
+    """Whether a file has each of these in its first or last megabyte: for telling our files by their content."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        ends = file.read(2**20)
+        file.seek(max(file.tell(), path.stat().st_size - 2**20))
+        ends += file.read()
+    return all(mark in ends for mark in marks)

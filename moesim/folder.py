@@ -150,14 +150,3 @@ def _line(name: str, digest: str, work: str | None) -> str:
 def _hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def has(path: Path, *marks: bytes) -> bool:
-    """Whether a file has each of these in its first or last megabyte: for telling our files by their content."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        ends = file.read(2**20)
-        file.seek(max(file.tell(), path.stat().st_size - 2**20))
-        ends += file.read()
-    return all(mark in ends for mark in marks)

@@ -30,8 +30,14 @@ def with_texts(value: Any, change: Callable[[str], str], key: object = None) -> 
 
 
 def texts(value: Any) -> list[str]:
+    """Every text that `with_texts` would change."""
     found: list[str] = []
-    with_texts(value, lambda text: found.append(text) or text)  # type: ignore[func-returns-value]
+
+    def note(text: str) -> str:
+        found.append(text)
+        return text
+
+    with_texts(value, note)
     return found
 
 

@@ -1,6 +1,8 @@
 """`moesim capture`."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -13,6 +15,10 @@ from moesim.cli._remake import command_line
 from moesim.errors import InputError, located
 
 if TYPE_CHECKING:
+    from rich.progress import Progress
+
+    from moesim.models.capture.generate import Capture
+    from moesim.models.prompts import Prompt, Sampling
     from moesim.trace import Trace
 
 _UNUSED_BY = {
@@ -84,22 +90,13 @@ def command(
         _save(trace, out, forecasts, token_ids)
         return
 
-    from rich.console import Console
-    from rich.progress import Progress
-
     from moesim.models.prompts import Sampling, read_prompts
 
     profiled = read_prompts(profile)[:requests] if profile else []  # before torch loads, to refuse a bad file at once
     texts = profiled + read_prompts(prompts)[:requests]
     sampling = Sampling(new_tokens, batch_size, temperature, seed, chat, system)
     if kind == "gguf":
-        from moesim.models.gguf.capture import GgufCapture
-        from moesim.trace import Provenance
-
-        recording = GgufCapture(Path(model), sampling, keep_loops)
-        with Progress(console=Console(stderr=True)) as progress:
-            about = Provenance(data=prompts.name, command=remake)
-            trace = recording.trace(texts, about, lambda each: progress.track(each, description="Generating"))
+        trace = _capture_gguf(Path(model), texts, sampling, keep_loops, prompts.name, remake)
         _save(trace, out, False, token_ids)
         if trace.requests < len(texts):
             print(f"It was interrupted, so those are the first of {len(texts):,} prompts.", file=sys.stderr)
@@ -115,24 +112,49 @@ def command(
     capture = Capture(pretrained, texts, sampling, folder, forecasts, hidden)
     if hidden and not partial:
         print(f"--hidden keeps up to {units.format_size(hidden_bytes(*capture.most_inputs, limit))}.", file=sys.stderr)
-    try:
-        with Progress(console=Console(stderr=True)) as progress:
+    with _saying_what_is_kept(capture, len(texts), folder):
+        with _progress() as progress:
             if not partial:
                 capture.generate(progress)
             trace = capture.trace(progress, model, prompts.name, remake, pool_variance, keep_loops, len(profiled))
         trace = with_hidden(trace, [part for part in capture.parts if part.is_whole()], limit) if hidden else trace
         _save(trace, out, forecasts, token_ids)
+    if not parts and not partial:
+        for part in capture.parts:
+            part.remove()
+
+
+def _capture_gguf(
+    model: Path, texts: list["Prompt"], sampling: "Sampling", keep_loops: bool, data: str, remake: str
+) -> "Trace":
+    from moesim.models.gguf.capture import GgufCapture
+    from moesim.trace import Provenance
+
+    capture, about = GgufCapture(model, sampling, keep_loops), Provenance(data=data, command=remake)
+    with _progress() as progress:
+        return capture.trace(texts, about, lambda each: progress.track(each, description="Generating"))
+
+
+@contextmanager
+def _saying_what_is_kept(capture: "Capture", requests: int, folder: Path) -> Iterator[None]:
+    """If the block is interrupted, or cannot write."""
+    try:
+        yield
     except (KeyboardInterrupt, OSError):
         if finished := sum(part.is_whole() for part in capture.parts):
             print(
-                f"{finished} of {len(texts)} requests are kept in {folder}. "
+                f"{finished} of {requests} requests are kept in {folder}. "
                 "Run the same command to go on, or add --partial for a trace of those alone.",
                 file=sys.stderr,
             )
         raise
-    if not parts and not partial:
-        for part in capture.parts:
-            part.remove()
+
+
+def _progress() -> "Progress":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    return Progress(console=Console(stderr=True))
 
 
 def _kind_of(model: str) -> str:

@@ -189,7 +189,8 @@ class _Search(NamedTuple):
     ) -> None:
         from moesim.plan.scenario.planning import Planner
         from moesim.plan.scenario.search import Goal
-        from moesim.report.plans.scenario import WINNER, describe_miss, describe_plan, plan_names, save_plan
+        from moesim.report.manifest import WINNER
+        from moesim.report.plans.scenario import describe_miss, describe_plan, plan_names, save_plan
         from moesim.report.publish import publish
         from moesim.scenario import load_scenario
         from moesim.study.plugins import load_plugins

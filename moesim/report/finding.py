@@ -51,7 +51,7 @@ def subject(ranking: Ranking) -> list[Entry]:
     return [lossy] if lossy and _only_baseline_competes(ranking) else leader(ranking) or ranking.ran
 
 
-def contrast(ranking: Ranking) -> list[Entry]:
+def compared_pair(ranking: Ranking) -> list[Entry]:
     """The finding's subject at the sweep point of its median gain; then the baseline there, or else the next best."""
     best = sorted(subject(ranking), key=lambda entry: typical_gain([entry]))
     chosen = best[len(best) // 2]
@@ -68,7 +68,7 @@ def typical_gain(entries: list[Entry]) -> float:
         return float(np.exp(np.nan_to_num(logs, posinf=0, neginf=0).mean()))
 
 
-def called(entry: Entry) -> str:
+def name_of(entry: Entry) -> str:
     """Its name in a sentence. A label of several words is quoted, or it would read as part of the sentence."""
     return marked(f'"{entry.label}"' if " " in entry.label else entry.label, entry.own_marks)
 
@@ -111,14 +111,14 @@ def _only_baseline_competes(ranking: Ranking) -> bool:
 
 def _alone(ranking: Ranking) -> str:
     fastest, slowest = (pick(ranking.ran, key=lambda entry: entry.seconds) for pick in (min, max))
-    start = f"{called(fastest)} has a mean {ranking.meaning} of {number(1e3 * fastest.seconds)} ms"
+    start = f"{name_of(fastest)} has a mean {ranking.meaning} of {number(1e3 * fastest.seconds)} ms"
     if number(1e3 * fastest.seconds) == number(1e3 * slowest.seconds):
         return start
     return f"{start} at {fastest.point.title}, and {number(1e3 * slowest.seconds)} ms at {slowest.point.title}"
 
 
 def _headline(ranking: Ranking, winners: list[Entry]) -> str:
-    name, baseline = called(winners[0]), winners[0].point.baseline
+    name, baseline = name_of(winners[0]), winners[0].point.baseline
     times = f"a mean {ranking.meaning} of {_span((1e3 * entry.seconds for entry in winners), number)} ms"
     if winners[0] is baseline:
         if _only_baseline_competes(ranking):
@@ -126,14 +126,16 @@ def _headline(ranking: Ranking, winners: list[Entry]) -> str:
         return f"The baseline, {name}, {_standing(ranking, winners)}, with {times}"
     gains = [gain for entry in winners if (gain := entry.gain())]
     if not gains:
-        return f"{name} {_standing(ranking, winners)}, with {times}; the baseline, {called(baseline)}, cannot run there"
+        return (
+            f"{name} {_standing(ranking, winners)}, with {times}; the baseline, {name_of(baseline)}, cannot run there"
+        )
     speedup = (
-        f"{_span((gain.value for gain in gains), factor)} the speed of {called(baseline)} in mean {ranking.meaning}"
+        f"{_span((gain.value for gain in gains), factor)} the speed of {name_of(baseline)} in mean {ranking.meaning}"
     )
     if len(winners) == 1 and (estimate := gains[0].estimate).has_interval:
         speedup += f" (95% interval {estimate.low:.2f} to {estimate.high:.2f})"
     if baseline.competes and not any(_beats_baseline(entry) for entry in ranking.ran if entry.competes):
-        return f"No policy is clearly faster than {called(baseline)}: {name} ties with it, at {speedup}"
+        return f"No policy is clearly faster than {name_of(baseline)}: {name} ties with it, at {speedup}"
     whole = "" if all(entry.rank == 1 for entry in winners) else " over the whole sweep"
     return f"{name} {_standing(ranking, winners)}, with {speedup}{whole}"
 
@@ -214,12 +216,12 @@ def _goodput(ranking: Ranking, winners: list[Entry]) -> Iterator[str]:
     own = max(winners, key=rate)
     if rate(own):
         served = f"{'up to ' * (len(winners) > 1)}{number(rate(own))} requests a second"
-        yield f"Within the SLO, {called(own)} serves {served}{_where(ranking, [own])}."
+        yield f"Within the SLO, {name_of(own)} serves {served}{_where(ranking, [own])}."
     else:
-        yield f"With {called(own)}, no request meets the SLO."
+        yield f"With {name_of(own)}, no request meets the SLO."
     others = [entry for entry in ranking.ran if entry.competes and entry.label != own.label]
     if others and rate(rival := max(others, key=rate)):
-        yield f"The most for another policy is {number(rate(rival))}, for {called(rival)}."
+        yield f"The most for another policy is {number(rate(rival))}, for {name_of(rival)}."
 
 
 def _bound(ranking: Ranking, winners: list[Entry]) -> Iterator[str]:
@@ -230,8 +232,8 @@ def _bound(ranking: Ranking, winners: list[Entry]) -> Iterator[str]:
         return
     entries = max(bounds.values(), key=typical_gain)
     gains = [gain.value for entry in entries if (gain := entry.gain(at[entry.point]))]
-    speed = f"{_span(gains, factor)} the speed of {called(winners[0])}"
-    yield f"An ideal that cannot be built, {called(entries[0])}, has {speed}."
+    speed = f"{_span(gains, factor)} the speed of {name_of(winners[0])}"
+    yield f"An ideal that cannot be built, {name_of(entries[0])}, has {speed}."
     if min(gains) < _SHOWN_AS_SLOWER:
         yield "It can be slower, since its hits or balance are ideal and its time is not."
 
@@ -247,15 +249,15 @@ def _trade(ranking: Ranking, lossy: Entry) -> str:
     """What a lossy entry gains, and what it costs."""
     baseline, gain = lossy.point.baseline, factor(lossy.speedup().value)
     if lossy.ties(baseline):
-        speed = f"ties with {called(baseline)}, at {gain} its speed"
+        speed = f"ties with {name_of(baseline)}, at {gain} its speed"
     else:
-        speed = f"has {gain} the speed of {called(baseline)}"
+        speed = f"has {gain} the speed of {name_of(baseline)}"
     cost = _measured_quality(lossy) or quality_cost(lossy)
-    return f"{called(lossy)} {speed}{_where(ranking, [lossy])}, at a price: {cost}"
+    return f"{name_of(lossy)} {speed}{_where(ranking, [lossy])}, at a price: {cost}"
 
 
 def _names(entries: Iterable[Entry], joined_by: str = "and") -> str:
-    return listed([called(own[0]) for own in by_label(entries).values()], joined_by)
+    return listed([name_of(own[0]) for own in by_label(entries).values()], joined_by)
 
 
 def _ratio(entry: Entry, other: Entry, column: str) -> float:

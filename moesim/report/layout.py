@@ -18,7 +18,7 @@ class NamedStage(NamedTuple):
     system: System
 
 
-def deployed(scenario: Mapping[str, Any]) -> Scenario:
+def saved_scenario(scenario: Mapping[str, Any]) -> Scenario:
     """A saved run's scenario, without its policies: they may be those of a plugin that is not loaded."""
     servers = [{key: each[key] for key in each.keys() - {"policy"}} for each in scenario.get("servers") or ()]
     return Scenario.model_validate({**scenario, "servers": servers, "policies": {}})
@@ -26,7 +26,7 @@ def deployed(scenario: Mapping[str, Any]) -> Scenario:
 
 def named_stages(scenario: Mapping[str, Any]) -> Iterator[NamedStage]:
     roles, numbers = [each["role"] for each in scenario.get("servers") or ()], Counter[str]()
-    for site in sites_of(deployed(scenario).system):
+    for site in sites_of(saved_scenario(scenario).system):
         role = site.pool.role
         server = f"{role.replace('both', 'server')} {numbers[role]}" if roles else ""
         pool = "" if len(roles) < 2 else role if roles.count(role) == 1 else f"pool {site.pool_number}"

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from moesim.folder import Folder, has
+from moesim.files import file_contains
+from moesim.folder import Folder
 from moesim.report.plots import FIGURES
 from moesim.report.run_names import file_stem
 from moesim.scenario import Comparison
@@ -16,14 +17,15 @@ from moesim.study.sweep import first_cells
 
 PAGE, RANKING, PLOTS, TIMELINES, PLACEMENTS = "report.html", "ranking.csv", "plots", "timelines", "placements"
 FRONT = "pareto"  # of a plan: a PNG, a PDF, and in JSON what the page says of it
+WINNER, SEARCH = "winner.yaml", "search.csv"
 SGLANG, VLLM = "sglang", "vllm"
 LAUNCHES = {engine: f"{engine}/launch.txt" for engine in (SGLANG, VLLM)}
 _FIGURE = rf"({'|'.join(FIGURES)})(-[2-9]|-[1-9]\d+)?\.(png|pdf)"
 _LISTED = ".run-files"  # where moesim 0.1.0 listed its timelines and placements
 _OF_OTHER_COMMANDS = {
-    "winner.yaml": b"\n  winner:",
+    WINNER: b"\n  winner:",
     f"{FRONT}.json": b'{"verdict":',
-    "search.csv": b"deployment,status,",
+    SEARCH: b"deployment,status,",
     "scored-data.safetensors": b"moesim.trace",
 }
 
@@ -55,16 +57,18 @@ def recognise_results(folder: Path) -> Iterator[Path]:
         runs = [folder / run_file(name) for name in json.loads((folder / INDEX).read_bytes())["names"]]
     except (OSError, ValueError, KeyError, TypeError):
         for part in (RUNS, f"unfinished-search/{RUNS}"):
-            yield from (path for path in (folder / part).glob(f"run-{'[0-9a-f]' * 16}.*") if has(path, b"moesim.run"))
+            yield from (
+                path for path in (folder / part).glob(f"run-{'[0-9a-f]' * 16}.*") if file_contains(path, b"moesim.run")
+            )
         return
     yield from (folder / INDEX, *runs, folder / _LISTED, *our_figures(folder / FRONT))
     marks = {TABLE: b"policy,seed,", SCENARIO: b"\nsha256:", PAGE: b"drawn by moesim"} | _OF_OTHER_COMMANDS
     marks[RANKING] = b",status,bound,lossy,synthetic"
-    yield from (folder / name for name, mark in marks.items() if has(folder / name, mark))
+    yield from (folder / name for name, mark in marks.items() if file_contains(folder / name, mark))
     with suppress(OSError):
         listed = (folder / _LISTED).read_text("utf-8", "replace").split()
         yield from (folder / name for name in listed if is_drawn(name))
-    page = (folder / PAGE).read_bytes() if has(folder / PAGE, marks[PAGE]) else None
+    page = (folder / PAGE).read_bytes() if file_contains(folder / PAGE, marks[PAGE]) else None
     for pdf in (path for path in (folder / PLOTS).glob("*.pdf") if re.fullmatch(_FIGURE, path.name)):
         if page is None or f"{PLOTS}/{pdf.name}".encode() in page:
             yield from (path for path in our_figures(pdf.with_suffix("")) if path == pdf or page is None)
@@ -76,6 +80,6 @@ def recognise_results(folder: Path) -> Iterator[Path]:
 def our_figures(stem: Path) -> list[Path]:
     """A figure's PDF and PNG, if we drew them. Ours are the undated ones, which matplotlib's otherwise never are."""
     pdf, png = (stem.with_name(f"{stem.name}.{kind}") for kind in ("pdf", "png"))
-    if not has(pdf, b"Matplotlib pdf backend") or has(pdf, b"/CreationDate"):
+    if not file_contains(pdf, b"Matplotlib pdf backend") or file_contains(pdf, b"/CreationDate"):
         return []
-    return [pdf, png] if has(png, b"Software\0Matplotlib") else [pdf]
+    return [pdf, png] if file_contains(png, b"Software\0Matplotlib") else [pdf]

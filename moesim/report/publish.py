@@ -12,7 +12,7 @@ from moesim.errors import Taken
 from moesim.files import write_text
 from moesim.folder import Folder
 from moesim.report.launch import launch_text, launches
-from moesim.report.layout import deployed, gpu_names
+from moesim.report.layout import gpu_names, saved_scenario
 from moesim.report.manifest import (
     FRONT,
     LAUNCHES,
@@ -110,7 +110,7 @@ def _write_runs(results: Results, folder: Path) -> None:
             write_compact(folder / TIMELINES / f"{stem}.json", events)
         if not record.ok or len(record.arrays["memory_bytes"]) == 1:
             continue
-        scenario = deployed(record.scenario)
+        scenario = saved_scenario(record.scenario)
         pools = launches(scenario, record.arrays, stem)
         for part in [PLACEMENTS] if placement_refusal("sglang", scenario.model) else [PLACEMENTS, SGLANG]:
             for pool in pools:

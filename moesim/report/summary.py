@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moesim.engine.metrics.counters import CAUSES
-from moesim.report.finding import called, contrast, finding, subject
+from moesim.report.finding import compared_pair, finding, name_of, subject
 from moesim.report.intervals import Estimate
 from moesim.report.ranking import Entry, Ranking, synthetic_notice
 from moesim.report.text import CAUSE_NAMES, listed, number, percent, printable
@@ -52,9 +52,9 @@ def summarise(ranking: Ranking) -> Summary:
     answer, *qualifiers = finding(ranking)
     if not ranking.ran:
         return Summary(answer, qualifiers, list(dict.fromkeys(entry.reason for entry in ranking.entries))[:2], [])
-    best, pair = subject(ranking), contrast(ranking)
+    best, pair = subject(ranking), compared_pair(ranking)
     why = _saving(*pair) if pair[1:] else []
-    why.append(" ".join(_bottleneck(pair[0], "It" if why else called(pair[0]), best)))
+    why.append(" ".join(_bottleneck(pair[0], "It" if why else name_of(pair[0]), best)))
     if len(ranking.points) > 1:
         why[0] = f"At {pair[0].point.title}, {why[0]}"
     compared = all(entry.gain() and entry is not entry.point.baseline for entry in best)
@@ -91,7 +91,7 @@ def _saving(best: Entry, other: Entry) -> list[str]:
         f"{CAUSE_NAMES[cause]} ({_seconds(own[cause])}{each_token} against {_seconds(theirs[cause])})"
         for cause in causes
     )
-    sentence = f"{called(best)} spends less time than {called(other)} on {' and '.join(parts)}."
+    sentence = f"{name_of(best)} spends less time than {name_of(other)} on {' and '.join(parts)}."
     hits, loads = ([entry.figure(column) for entry in (best, other)] for column in ("hit_rate", "load_imbalance"))
     if "transfer" in causes and hits[0] > hits[1] + _WORTH_SAYING:
         sentence += f" Its hit rate is {percent(hits[0])}, against {percent(hits[1])}."

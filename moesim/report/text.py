@@ -41,6 +41,11 @@ def _grouped(value: str) -> str:
     return f"{int(float(value)):,}" if re.fullmatch(r"\d{5,15}(\.0)?", value) else value
 
 
+def compact_counts(text: str) -> str:
+    """With each long round count, such as 2,000,000, as 2M."""
+    return re.sub(r"(?<=\d)(,000){1,3}(?![,.]?\d)", lambda zeros: "kMB"[len(zeros[0]) // 4 - 1], text)
+
+
 def number(value: float, digits: int = 3) -> str:
     """With at least that many significant digits and no exponent; a dash if it is unknown."""
     if not math.isfinite(value):

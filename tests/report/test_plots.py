@@ -13,6 +13,7 @@ from moesim.report.plots.scales import Scale
 from moesim.report.plots.sparsity import sparsity_bound
 from moesim.report.ranking import Point, Ranking
 from moesim.report.style import paper
+from moesim.report.text import compact_counts
 from moesim.system.model import Model
 
 ROOMY = {"set": {"budget.experts": 4}}
@@ -223,3 +224,7 @@ def test_a_fleets_figures_name_its_servers_and_give_each_pool_its_memory(compare
     [plot] = draw("memory", results)
     assert {"prefill: lru", "decode: lru"} <= set(texts(plot))
     assert [each[0, 0] for each in plot.figure.axes[0].collections[-1].get_segments()] == [500]
+
+
+def test_round_counts_are_compact_in_a_title():
+    assert compact_counts("a = 300,000,000, b = 10,000, c = 1,000,500") == "a = 300M, b = 10k, c = 1,000,500"

@@ -13,8 +13,8 @@ import pandas as pd
 import torch
 
 from moesim.errors import InputError
-from moesim.files import write_text
-from moesim.folder import Folder, has
+from moesim.files import file_contains, write_text
+from moesim.folder import Folder
 from moesim.models.bayes.checkpoint import (
     KEY,
     Checkpoint,
@@ -89,7 +89,7 @@ def compare_routers(
 def _opened(out: Path, config: Config, data: Path, names: list[str]) -> Iterator[Folder]:
     def recognise(path: Path) -> Iterator[Path]:
         marks = {FINAL: KEY, UNFINISHED: KEY, REPORT: '"trained_on"', COMPARISON: "router,params,"}
-        return (path / name for name, mark in marks.items() if has(path / name, mark.encode()))
+        return (path / name for name, mark in marks.items() if file_contains(path / name, mark.encode()))
 
     with Folder.open(out, "training", recognise, (config, data.resolve())) as folder:
         folder.require(names)

@@ -20,8 +20,7 @@ from moesim.plan.fleet.bench import LABEL
 from moesim.plan.fleet.matching import Trial, front
 from moesim.plan.fleet.search import Plan
 from moesim.report.launch import Launch, launch_text, launches
-from moesim.report.manifest import FRONT, PAGE
-from moesim.report.plans.scenario import SEARCH, WINNER
+from moesim.report.manifest import FRONT, PAGE, SEARCH, WINNER
 from moesim.report.publish import write_compact
 from moesim.report.summary import Summary
 from moesim.report.text import number, printable

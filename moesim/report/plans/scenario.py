@@ -11,7 +11,7 @@ import yaml
 from moesim.files import write_text
 from moesim.plan.scenario.planning import Plan
 from moesim.plan.scenario.search import Trial
-from moesim.report.manifest import FRONT
+from moesim.report.manifest import FRONT, SEARCH, WINNER
 from moesim.report.ranking import Ranking
 from moesim.report.summary import Verdict
 from moesim.report.text import listed, printable
@@ -19,7 +19,6 @@ from moesim.study.trust import known_error
 from moesim.tables import write_table
 from moesim.units import format_seconds, format_size
 
-WINNER, SEARCH = "winner.yaml", "search.csv"
 _CLEARLY_LESS = 0.99  # of the winner's memory
 _NO_WINNER = "The best deployments on the profile requests miss the limits on the others, so there is no winner."
 

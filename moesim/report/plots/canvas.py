@@ -1,7 +1,7 @@
 """What the figures share: how each policy looks, panels, legends and captions."""
 
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from moesim.report.finding import leader, typical_gain
 from moesim.report.intervals import FEWEST
 from moesim.report.ranking import Entry, Point, Ranking, by_label, marked, marks_of
 from moesim.report.style import BOUND, COLUMN, PAGE_WIDTH, SMALL, colours, markers, subplots
+from moesim.report.text import compact_counts
 
 _MOST_COLOURED = 8  # policies; the rest are grey
 _LINE_HEIGHT = 0.15  # inches
@@ -120,13 +121,13 @@ def small_multiples(
         fill(axes, entries)
         title(axes, name, entries)
     for axes in figure.axes[::across]:
-        axes.set_ylabel(y_label)
+        axes.set_ylabel(wrapped(y_label, 17) if rows > 1 else y_label)
     for axes in figure.axes[-across:]:
         axes.set_xlabel(x_label)
     return figure
 
 
-def legend(figure: Figure, keys: dict[str, Artist]) -> None:
+def legend(figure: Figure, keys: Mapping[str, Artist]) -> None:
     """Below the axes, in a figure that grows to hold it."""
     room = int(0.96 * figure.get_figwidth() * CHARACTERS_AN_INCH)
     names = [wrapped(name, room - 8, 2) for name in keys]
@@ -147,7 +148,7 @@ def legend(figure: Figure, keys: dict[str, Artist]) -> None:
 def title(axes: Axes, text: str, entries: Sequence[Entry], width: int = 0) -> None:
     """A panel's title. It says that the panel's routing is synthetic if another panel's may be real."""
     marks = entries[0].point.marks if entries and all(entry.point.marks for entry in entries) else []
-    text = wrapped(marked(text, marks) if text else "", width or characters(axes, 0.3))
+    text = wrapped(marked(compact_counts(text), marks) if text else "", width or characters(axes, 0.3))
     axes.set_title(text, size=SMALL)
     grow_row(axes, text.count("\n"))
 

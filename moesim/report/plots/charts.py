@@ -89,7 +89,8 @@ class _Panel:
         axes = self.axes
         curves = [line for line in axes.lines if line.get_transform() == axes.transData]
         rows, alone = abs(np.diff(axes.get_ylim())[0]), len(axes.figure.axes) == 1
-        y_axis = _axis(axes.yaxis, self.y_label) | {"fixedrange": bool(axes.patches), "showgrid": not axes.patches}
+        y_axis = _axis(axes.yaxis, self.y_label)
+        y_axis.update(fixedrange=bool(axes.patches), showgrid=not axes.patches)
         row_height = _LINE_HEIGHT * (1.6 + max(name.count("<br>") for name in y_axis.get("ticktext") or [""]))
         layout = {
             "xaxis": _axis(axes.xaxis, self.x_label),

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from moesim.report.finding import contrast
+from moesim.report.finding import compared_pair
 from moesim.report.layout import named_stages
 from moesim.report.plots.canvas import Plot
 from moesim.report.plots.stacks import Bars, stacks_by_point
@@ -19,7 +19,7 @@ _LAYOUT = ("hardware", "servers", "budget")
 
 
 def draw(ranking: Ranking) -> Iterator[Plot]:
-    entries, pair, fullest = ranking.ran, contrast(ranking), cache(_fullest)
+    entries, pair, fullest = ranking.ran, compared_pair(ranking), cache(_fullest)
     ledgers = np.unique(
         [each.array("memory_bytes")[gpu] for each in entries for gpu, _ in fullest(each).values()], axis=0
     )

@@ -14,6 +14,7 @@ from moesim import units
 from moesim.errors import InputError
 from moesim.report.plots.canvas import grow_row, wrapped
 from moesim.report.ranking import Point, Ranking
+from moesim.report.text import compact_counts
 
 _UNITS = (units.SHARES, units.SIZES, units.RATES, units.TIMES, units.FLOPS, units.FREQUENCIES)
 _DIGITS_A_CHARACTER = 0.75  # digits and signs are wider than most letters
@@ -60,7 +61,7 @@ class Scale:
         along = (along - along[0]) / (np.ptp(along) or 1) * room * _DIGITS_A_CHARACTER
         kept, free_from = {}, -math.inf
         for at, (place, text) in zip(along, texts.items(), strict=True):
-            text = _compact(text)
+            text = compact_counts(text)
             if at - len(text) / 2 >= free_from:
                 kept[place], free_from = text, at + len(text) / 2 + 0.7
         axes.set_xticks(list(kept), list(kept.values()))
@@ -81,14 +82,6 @@ def _is_geometric(values: Iterable[float]) -> bool:
     steps = np.array([(high - low, math.log(high / low)) for low, high in pairwise(ordered)])
     linear, logarithmic = steps.max(axis=0) / steps.sum(axis=0)
     return bool(logarithmic < linear)
-
-
-def _compact(text: str) -> str:
-    """A long count such as 2,000,000 as 2M."""
-    for zeros, suffix in ((",000,000,000", "B"), (",000,000", "M"), (",000", "k")):
-        if text.endswith(zeros):
-            return text.removesuffix(zeros) + suffix
-    return text
 
 
 def _numbers(values: list[str]) -> list[float] | None:

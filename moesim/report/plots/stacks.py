@@ -60,7 +60,10 @@ def _stack(axes: Axes, names: Sequence[str], parts: dict[str, str], table: np.nd
     for name, sizes, ends in zip(parts, table.T, table.cumsum(axis=1).T, strict=True):
         if len(rows := np.flatnonzero(sizes > 1e-9 * totals.max())):
             patch = PathPatch(bars(rows, (ends - sizes)[rows], sizes[rows]), label=name, **_fill(parts, name))
-            on_hover(axes.add_artist(patch), (f"{percent(sizes[row] / totals[row])} of {names[row]}" for row in rows))
+            on_hover(
+                axes.add_artist(patch),
+                (f"{percent(sizes[row] / totals[row])} of {names[row]}" for row in rows.tolist()),
+            )
     near = np.flatnonzero(limits < 3 * totals.max())  # a far higher limit would flatten the bars
     axes.vlines(limits[near], near - 0.5, near + 0.5, BOUND)
     axes.set_yticks(range(len(names)), names)

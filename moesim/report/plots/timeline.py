@@ -9,7 +9,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch, PathPatch
 
 from moesim.engine.metrics.timeline import Span
-from moesim.report.finding import contrast
+from moesim.report.finding import compared_pair
 from moesim.report.perfetto import LANES
 from moesim.report.plots.canvas import Plot, legend, panels, title
 from moesim.report.plots.charts import on_hover
@@ -32,7 +32,7 @@ _KINDS = {  # by a pattern of the spans' names
 
 
 def draw(ranking: Ranking) -> Iterator[Plot]:
-    entries = [entry for entry in reversed(contrast(ranking)) if entry.records[0].timeline]
+    entries = [entry for entry in reversed(compared_pair(ranking)) if entry.records[0].timeline]
     if not entries:
         return
     recorded = {entry: _of_some_gpus(entry.records[0].timeline or []) for entry in entries}

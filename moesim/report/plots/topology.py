@@ -22,6 +22,7 @@ from moesim.system.topology import NO_LINK, Topology
 _MOST_IN_DIAGRAM = 16  # GPUs
 _MOST_SPELLED_OUT = 8  # GPUs; more leave no room for words and signs
 _MOST_IN_COLUMN = 4  # GPUs
+_LEAST_SCALE = 0.1  # of capacity: the darkest shade is never a link that is all but idle
 _SHADES = ListedColormap(colormaps["YlGnBu"](np.linspace(0.2, 1, 128)))  # the palest would hide an idle link
 _CAPTION = "Each link's mean use over the run, in its busier direction."
 _KINDS = {  # by their names in a Topology
@@ -45,7 +46,7 @@ def draw(ranking: Ranking) -> Iterator[Plot]:
     if chosen.gpus > _MOST_IN_DIAGRAM:
         yield _by_gpu(entries)
     else:
-        yield from (_Diagram(entry, busiest).plot() for entry in entries)
+        yield from (_Diagram(entry, max(busiest, _LEAST_SCALE)).plot() for entry in entries)
 
 
 def _links(entry: Entry) -> tuple[Topology, np.ndarray]:

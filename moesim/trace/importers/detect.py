@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from moesim.errors import InputError, located
-from moesim.folder import has
+from moesim.files import file_contains
 from moesim.text import NOT_UTF8
 from moesim.trace.arrays import is_array_file
 from moesim.trace.documents import numbers
@@ -57,7 +57,7 @@ def load_expert_map(path: Path) -> np.ndarray:
 
 def _read(path: Path, options: Options) -> Dump | Loads:
     suffix, described = path.suffix.lower(), bool(options.select or options.axes)
-    if is_trace_file(path) and has(path, b"moesim.trace"):
+    if is_trace_file(path) and file_contains(path, b"moesim.trace"):
         raise InputError("this is already a trace. Use it as it is.")
     if suffix in (".xlsx", ".xls", ".ods"):
         raise InputError("a workbook is not read. Export its sheet as text, with commas or tabs between the cells.")
