@@ -19,7 +19,7 @@ def rises(table: pd.DataFrame) -> pd.DataFrame:
 
 def print_table(table: pd.DataFrame) -> None:
     first = table.iloc[0]
-    print(f"\n{first.scored_tokens:,} tokens in {first.lanes} lanes; the exact perplexity is {first.perplexity:.4f}")
+    print(f"\n{first.scored_tokens:,} tokens in {first.lanes} shards; the exact perplexity is {first.perplexity:.4f}")
     for (_, row), rise in zip(table.iterrows(), rises(table).to_numpy(), strict=True):
         cells = (
             row.policy,

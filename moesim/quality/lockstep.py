@@ -1,6 +1,6 @@
 """Many simulations go through their steps together, so that one forward pass of the model serves them all.
 
-As each router fires, every simulation hears what it chose, and answers with the experts that are to run.
+As each router fires, every simulation is given its choice, and returns the experts that are to run.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,16 +19,16 @@ from moesim.quality.packed import Packed, Piece
 from moesim.trace import NO_EXPERT, Trace
 
 NO_TARGET = -1
-LOSS, KL, CORRECT, EXPERTS = range(4)  # the columns of `marks`, each for one row of the trace
+LOSS, KL, CORRECT, EXPERTS = range(4)  # the columns of `metrics`, each for one row of the trace
 _EXACT_TOKENS = 1024  # in one pass of the exact model
 _LEAST_AGREEMENT = 0.8  # of its experts with the trace's; rounding alone leaves 97% or more
 
 
-class Lane:
-    """One live simulation. It writes into `marks` `[the trace's tokens, 4]`."""
+class LiveShard:
+    """A simulation that stops at each router for the real model. It fills `metrics` `[the trace's tokens, 4]`."""
 
-    def __init__(self, job: Job, marks: np.ndarray) -> None:
-        self.run, self.marks = Fleet(job, live=True), marks
+    def __init__(self, job: Job, metrics: np.ndarray) -> None:
+        self.run, self.metrics = Fleet(job, live=True), metrics
         assert self.run.rerouter
         self.rerouter, self._routers = self.run.rerouter, self.run.routers()
         self.failure: Infeasible | None = None
@@ -43,57 +43,57 @@ class Lane:
             self.running, self.failure = False, reason
 
 
-class Judge:
+class Scorer:
     """Scores a model's output on the decode tokens of some requests of a trace.
 
-    `targets` `[tokens]` is what each should predict. `tick` is told of each token that is scored.
+    `targets` `[tokens]` is what each should predict. `on_scored` is called with each count of tokens scored.
     """
 
     def __init__(
-        self, packed: Packed, trace: Trace, targets: np.ndarray, requests: np.ndarray, tick: Callable[[int], None]
+        self, packed: Packed, trace: Trace, targets: np.ndarray, requests: np.ndarray, on_scored: Callable[[int], None]
     ) -> None:
-        self.packed, self.trace, self.targets, self.tick = packed, trace, targets, tick
+        self.packed, self.trace, self.targets, self.on_scored = packed, trace, targets, on_scored
         self.gates, self.decode = Gates(packed.model), trace.decode
         self.scored = self.decode & trace.tokens_of(requests) & (targets != NO_TARGET)
         if not self.scored.any():
             raise InputError("No replayed request has two decode tokens, so none can be scored. Capture longer ones.")
         self._place = self.scored.cumsum() - 1  # of a scored row in `_exact`
         self._exact: np.ndarray | None = None  # [scored tokens, outputs] log-probabilities, on disk
-        self.exact_marks = self.blank_marks()
+        self.exact_metrics = self.blank_metrics()
         self._run_exact(np.flatnonzero(requests).tolist())
 
-    def blank_marks(self) -> np.ndarray:
+    def blank_metrics(self) -> np.ndarray:
         return np.zeros((self.trace.tokens, 4))
 
     @torch.inference_mode()
-    def drive(self, lanes: Sequence[Lane]) -> None:
-        """Run them all to their ends."""
-        while lanes := [lane for lane in lanes if lane.running]:
-            self._step(lanes)
+    def drive(self, shards: Sequence[LiveShard]) -> None:
+        """Run the shards to their ends."""
+        while shards := [shard for shard in shards if shard.running]:
+            self._step(shards)
 
-    def _step(self, lanes: list[Lane]) -> None:
+    def _step(self, shards: list[LiveShard]) -> None:
         # Prompts that arrive as KV cache go first, with exact routing.
-        prefixes, routed = zip(*(self._pieces(lane) for lane in lanes), strict=True)
+        prefixes, routed = zip(*(self._pieces(shard) for shard in shards), strict=True)
         pieces = [piece for each in (*prefixes, *routed) for piece in each]
         rows = np.concatenate([piece.rows for piece in pieces])
-        ends = np.cumsum([0, *(len(lane.rerouter.rows) for lane in lanes)])
+        ends = np.cumsum([0, *(len(shard.rerouter.rows) for shard in shards)])
         ends += len(rows) - ends[-1]
         spans = [slice(*span) for span in zip(ends[:-1].tolist(), ends[1:].tolist(), strict=True)]
         rescaled, experts = np.ones(len(rows), bool), np.zeros(len(rows))
-        for lane, span in zip(lanes, spans, strict=True):
-            rescaled[span] = lane.rerouter.routing.rescales
+        for shard, span in zip(shards, spans, strict=True):
+            rescaled[span] = shard.rerouter.routing.rescales
 
         def visit(layer: int, call: Call, routing: Routing) -> Routing:
             ids, weights = routing.ids.cpu().numpy(), routing.weights.float().cpu().numpy()
             weights = weights / weights.sum(axis=1, keepdims=True).clip(1e-30)
             signals = self.gates.signals(layer, call, routing)
             ran, bits = ids.copy(), np.zeros_like(ids)
-            for lane, span in zip(lanes, spans, strict=True):
-                if lane.running:
-                    rerouter = lane.rerouter
+            for shard, span in zip(shards, spans, strict=True):
+                if shard.running:
+                    rerouter = shard.rerouter
                     rerouter.supply(layer, ids[span], weights[span], {name: s[span] for name, s in signals.items()})
-                    lane.advance()
-                    if not lane.failure:
+                    shard.advance()
+                    if not shard.failure:
                         ran[span], bits[span] = rerouter.ran, rerouter.bits
             experts[:] += (ran != NO_EXPERT).sum(axis=1) / self.trace.layers
             return self.gates.changed(layer, call, routing, ran, rescaled, bits)
@@ -101,22 +101,22 @@ class Judge:
         wanted = np.flatnonzero(self.scored[rows])
         with watch(self.gates.routers, visit), self.gates.quantised_copies():
             logits = self.packed(pieces, wanted)
-        marks = np.zeros((len(rows), 4))
-        marks[wanted] = self._marks(logits, rows[wanted], experts[wanted])
-        for lane, span in zip(lanes, spans, strict=True):
-            lane.marks[rows[span]] = marks[span]
+        metrics = np.zeros((len(rows), 4))
+        metrics[wanted] = self._metrics(logits, rows[wanted], experts[wanted])
+        for shard, span in zip(shards, spans, strict=True):
+            shard.metrics[rows[span]] = metrics[span]
 
-    def _pieces(self, lane: Lane) -> tuple[list[Piece], list[Piece]]:
-        """Those that the model must see before the lane's step, and the step's own."""
-        step, bounds = lane.rerouter, self.trace.bounds
+    def _pieces(self, shard: LiveShard) -> tuple[list[Piece], list[Piece]]:
+        """The prefixes that the model has not seen, as of a prefilled request; and the tokens of the shard's step."""
+        step, bounds = shard.rerouter, self.trace.bounds
         prefixes, pieces = [], []
         for rows in np.split(step.rows, np.flatnonzero(np.diff(step.requests)) + 1):
             request = int(bounds.searchsorted(rows[0], "right")) - 1
             first, end = bounds[request : request + 2].tolist()
-            if (reached := lane.reached.get(request, 0)) < rows[0] - first:
-                prefixes.append(Piece((lane, request), reached, np.arange(first + reached, rows[0]), end - first))
-            pieces.append(Piece((lane, request), int(rows[0]) - first, rows, end - first))
-            lane.reached[request] = pieces[-1].stop
+            if (reached := shard.reached.get(request, 0)) < rows[0] - first:
+                prefixes.append(Piece((shard, request), reached, np.arange(first + reached, rows[0]), end - first))
+            pieces.append(Piece((shard, request), int(rows[0]) - first, rows, end - first))
+            shard.reached[request] = pieces[-1].stop
         return prefixes, pieces
 
     @torch.inference_mode()
@@ -147,15 +147,15 @@ class Judge:
                 self._exact = np.memmap(file, np.float16, shape=(int(self.scored.sum()), logits.shape[1]))
         rows = rows[wanted]
         self._exact[self._place[rows]] = logits.float().log_softmax(-1).clamp(min=-1e4).half().cpu().numpy()
-        self.exact_marks[rows] = self._marks(logits, rows, np.full(len(rows), ids.shape[2]))
-        self.exact_marks[rows, KL] = 0
+        self.exact_metrics[rows] = self._metrics(logits, rows, np.full(len(rows), ids.shape[2]))
+        self.exact_metrics[rows, KL] = 0
 
-    def _marks(self, logits: Tensor, rows: np.ndarray, experts: np.ndarray) -> np.ndarray:
+    def _metrics(self, logits: Tensor, rows: np.ndarray, experts: np.ndarray) -> np.ndarray:
         assert self._exact is not None
         logs, targets = logits.float().log_softmax(-1).cpu(), torch.as_tensor(self.targets[rows]).long()
         exact = torch.as_tensor(self._exact[self._place[rows]]).float().log_softmax(-1)  # which undoes most rounding
         loss, kl = -logs[torch.arange(len(rows)), targets], (exact.exp() * (exact - logs.clamp(min=-1e4))).sum(-1)
-        self.tick(len(rows))
+        self.on_scored(len(rows))
         return np.stack([loss, kl, logs.argmax(-1) == targets, experts], 1)
 
 

@@ -40,7 +40,7 @@ class Piece:
 
 
 class Packed:
-    """`inputs` has an entry for each row of the trace. As it stands, this serves a model that has no attention."""
+    """`inputs` has an entry for each row of the trace. This base class runs a model without attention."""
 
     def __init__(self, model: nn.Module, inputs: Tensor) -> None:
         self.model, self.inputs = model, inputs
@@ -140,21 +140,21 @@ class PackedPretrained(Packed):
         for piece, q, k, v in zip(self._pieces, *(each.split(sizes, 2) for each in (wide, key, value)), strict=True):
             kept, stop = self._past.setdefault(piece.sequence, {}), piece.stop
             if layer not in kept:
-                kept[layer] = _room(k, piece.length), _room(v, piece.length)
+                kept[layer] = _empty_cache(k, piece.length), _empty_cache(v, piece.length)
             keys, values = kept[layer]
             keys[:, :, piece.start : stop], values[:, :, piece.start : stop] = k, v
             first = max(piece.start - window + 1, 0) if window else 0
-            mask = _mask_of(piece, first, window or stop, q) if q.shape[2] > 1 else None
+            mask = _causal_mask(piece, first, window or stop, q) if q.shape[2] > 1 else None
             seen = (each[:, :, first:stop].to(q.dtype) for each in (keys, values))
             outputs.append(attend(module, q, *seen, mask, **options)[0])
         return torch.cat(outputs, 1).to(query.dtype), None
 
 
-def _room(like: Tensor, length: int) -> Tensor:
+def _empty_cache(like: Tensor, length: int) -> Tensor:
     return like.new_empty(1, like.shape[1], length, like.shape[3])
 
 
-def _mask_of(piece: Piece, first: int, window: int, like: Tensor) -> Tensor:
+def _causal_mask(piece: Piece, first: int, window: int, like: Tensor) -> Tensor:
     """`[1, 1, tokens, keys from the first]`, to add to the attention logits."""
     distance = torch.arange(piece.start, piece.stop)[:, None] - torch.arange(first, piece.stop)
     return torch.where((distance >= 0) & (distance < window), 0, -torch.inf)[None, None].to(like)

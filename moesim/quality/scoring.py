@@ -13,9 +13,9 @@ from moesim.engine import Job, Outcome, check_needs, simulate
 from moesim.errors import Infeasible, InputError
 from moesim.folder import Folder
 from moesim.privacy import shareable
-from moesim.quality.lanes import join, replayed_requests, split
-from moesim.quality.lockstep import CORRECT, EXPERTS, KL, LOSS, Judge, Lane
-from moesim.quality.subject import Subject
+from moesim.quality.lockstep import CORRECT, EXPERTS, KL, LOSS, LiveShard, Scorer
+from moesim.quality.model import LoadedModel
+from moesim.quality.shards import join, replayed_requests, split
 from moesim.scenario import load_scenario
 from moesim.scenario.inputs import Inputs
 from moesim.study.plugins import Plugin, blamed_on
@@ -30,13 +30,13 @@ _SEQUENCES_AT_ONCE = 128  # enough to keep a CPU's matrix units busy; each holds
 
 
 @dataclass(frozen=True)
-class Trial:
+class QualityOptions:
     """How quality is measured. The model is by default the one that the trace names."""
 
     model: str | None = None
     data: Path | None = None  # to score in place of the trace's own tokens
     passages: int = 64  # of that data, half of them for the profile
-    lanes: int | None = None
+    shards: int | None = None
     device: str = "auto"
     dtype: str = "auto"
     trust_remote_code: bool = False
@@ -54,7 +54,7 @@ class Trial:
 def measure_quality(
     scenario: str | Path | Mapping[str, Any],
     folder: Folder,
-    trial: Trial,
+    options: QualityOptions,
     overrides: Mapping[str, Any] | None = None,
     *,
     plugins: Sequence[Plugin] = (),
@@ -63,58 +63,62 @@ def measure_quality(
     """As `run_comparison`. `on_percent` is called as the model gets through each hundredth of its tokens."""
     comparison = load_scenario(scenario, overrides)
     first = comparison.runs[0]
-    bench = _Bench(trial, comparison.inputs.job(first.scenario, first.label, first.seed).trace, plugins, on_percent)
-    if trial.data:
-        if not trial.data.exists():
-            raise InputError(f"There is no {trial.data}. Give --data a text file, or a checkpoint's data folder.")
-        scored = bench.subject.capture(trial.data, trial.passages)
+    executor = _ModelExecutor(
+        options, comparison.inputs.job(first.scenario, first.label, first.seed).trace, plugins, on_percent
+    )
+    if options.data:
+        if not options.data.exists():
+            raise InputError(f"There is no {options.data}. Give --data a text file, or a checkpoint's data folder.")
+        scored = executor.loaded.capture(options.data, options.passages)
         with folder.staging() as stage:
             about = Provenance(**shareable(asdict(scored.provenance)))
             save_trace(replace(scored, provenance=about), stage / DATA_TRACE)
         comparison = load_scenario(scenario, {**(overrides or {}), "trace": str((folder.path / DATA_TRACE).absolute())})
-    return run_comparison(comparison, folder, plugins=plugins, executor=bench)
+    return run_comparison(comparison, folder, plugins=plugins, executor=executor)
 
 
 @dataclass
-class _Entry:
+class _Run:
     """One run. A lossy one is live; any other replays the trace, and has the exact model's quality."""
 
     tasks: dict[str, Task]  # by name: a sweep over one policy's options repeats the other policies' runs
-    lanes: list[Job]
-    live: list[Lane] = field(default_factory=list)
+    shards: list[Job]
+    live: list[LiveShard] = field(default_factory=list)
     failure: Infeasible | None = None
 
     @property
     def lossy(self) -> bool:
-        return any(choice.make().lossy for choice in self.lanes[0].choices.values())
+        return any(choice.make().lossy for choice in self.shards[0].choices.values())
 
     @property
     def sequences(self) -> int:
-        return len(self.lanes) * (self.lanes[0].workload.concurrency or 1) * self.lossy
+        return len(self.shards) * (self.shards[0].workload.concurrency or 1) * self.lossy
 
 
-class _Bench:
+class _ModelExecutor:
     """The `Executor` of a comparison with a real model."""
 
-    def __init__(self, trial: Trial, trace: Trace, plugins: Sequence[Plugin], on_percent: Callable[[], None]) -> None:
-        self.trial, self.plugins, self.on_percent = trial, plugins, on_percent
-        made_by, self.model = trace.provenance, trial.model_for(trace)
+    def __init__(
+        self, options: QualityOptions, trace: Trace, plugins: Sequence[Plugin], on_percent: Callable[[], None]
+    ) -> None:
+        self.options, self.plugins, self.on_percent = options, plugins, on_percent
+        made_by, self.model = trace.provenance, options.model_for(trace)
         self.revision = made_by.revision if self.model == made_by.model else ""
         digest = trace_digest(self.model) if Path(self.model).is_file() else self.revision
-        self.identity = repr((astuple(trial), self.model, digest))
+        self.identity = repr((astuple(options), self.model, digest))
         self.done = self.total = 0
 
     @cached_property
-    def subject(self) -> Subject:
-        trial = self.trial
-        return Subject(self.model, trial.device, trial.dtype, self.revision, trial.trust_remote_code)
+    def loaded(self) -> LoadedModel:
+        options = self.options
+        return LoadedModel(self.model, options.device, options.dtype, self.revision, options.trust_remote_code)
 
     def __call__(self, tasks: dict[str, Task], inputs: Inputs) -> Iterator[tuple[str, Record]]:
-        by_tokens: dict[tuple[Trace, bytes], list[_Entry]] = {}
-        known: dict[str, _Entry] = {}
+        by_tokens: dict[tuple[Trace, bytes], list[_Run]] = {}  # runs that replay the same requests of one trace
+        known: dict[str, _Run] = {}
         for name, task in tasks.items():
-            if twin := known.get(work := repr((task.run.spelled_out, task.run.seed))):
-                twin.tasks[name] = task
+            if same := known.get(work := repr((task.run.spelled_out, task.run.seed))):
+                same.tasks[name] = task
                 continue
             try:
                 job = inputs.job(task.run.scenario, task.run.label, task.run.seed)
@@ -122,81 +126,86 @@ class _Bench:
             except Infeasible:
                 yield name, task.do(inputs)  # which records the reason
                 continue
-            entry, requests = _Entry({name: task}, split(job, self.trial.lanes)), replayed_requests(job)
-            known[work] = entry
-            entries = by_tokens.setdefault((job.trace, requests.tobytes()), [])
-            self.total += int((job.trace.decode & job.trace.tokens_of(requests)).sum()) * (entry.lossy + (not entries))
-            entries.append(entry)
-        for (trace, marked), entries in by_tokens.items():
-            packed, targets = self.subject.prepare(trace)
-            judge = Judge(packed, trace, targets, np.frombuffer(marked, bool), self._tick)
-            for group in _groups(entries):
-                with blamed_on(self.plugins):
-                    _drive(group, judge)
-                for entry in group:
-                    for name, task in entry.tasks.items():
-                        yield name, task.do(inputs, partial(self._outcome, entry, judge))
-                    entry.live.clear()
+            run, requests = _Run({name: task}, split(job, self.options.shards)), replayed_requests(job)
+            known[work] = run
+            runs = by_tokens.setdefault((job.trace, requests.tobytes()), [])
+            passes = run.lossy + (not runs)  # the first run brings the exact model's pass
+            self.total += passes * int((job.trace.decode & job.trace.tokens_of(requests)).sum())
+            runs.append(run)
+        for (trace, requests_mask), runs in by_tokens.items():
+            yield from self._score(runs, trace, np.frombuffer(requests_mask, bool), inputs)
 
-    def _tick(self, tokens: int) -> None:
+    def _score(
+        self, runs: list[_Run], trace: Trace, requests: np.ndarray, inputs: Inputs
+    ) -> Iterator[tuple[str, Record]]:
+        packed, targets = self.loaded.prepare(trace)
+        scorer = Scorer(packed, trace, targets, requests, self._count_scored)
+        for group in _groups(runs):
+            with blamed_on(self.plugins):
+                _drive(group, scorer)
+            for run in group:
+                for name, task in run.tasks.items():
+                    yield name, task.do(inputs, partial(self._outcome, run, scorer))
+                run.live.clear()
+
+    def _count_scored(self, tokens: int) -> None:
         for _ in range(100 * self.done // self.total, 100 * (self.done + tokens) // self.total):
             self.on_percent()
         self.done += tokens
 
-    def _outcome(self, entry: _Entry, judge: Judge, _job: Job) -> Outcome:
-        if failure := entry.failure or next((lane.failure for lane in entry.live if lane.failure), None):
+    def _outcome(self, run: _Run, scorer: Scorer, _job: Job) -> Outcome:
+        if failure := run.failure or next((shard.failure for shard in run.live if shard.failure), None):
             raise failure
-        outcome = join([lane.run.outcome() for lane in entry.live] or [simulate(job) for job in entry.lanes])
-        marks = entry.live[0].marks if entry.live else judge.exact_marks
-        owners = np.repeat(np.arange(judge.trace.requests), np.diff(judge.trace.bounds))[judge.scored]
-        figures = quality_figures(marks[judge.scored], judge.exact_marks[judge.scored], owners)
-        if self.subject.classifies:
+        outcome = join([shard.run.outcome() for shard in run.live] or [simulate(job) for job in run.shards])
+        metrics = run.live[0].metrics if run.live else scorer.exact_metrics
+        requests = np.repeat(np.arange(scorer.trace.requests), np.diff(scorer.trace.bounds))[scorer.scored]
+        figures = quality_figures(metrics[scorer.scored], scorer.exact_metrics[scorer.scored], requests)
+        if self.loaded.classifies:
             figures = {name: value for name, value in figures.items() if not name.startswith("perplexity")}
-        lanes = len(entry.lanes)
-        notes = [f"{lanes} identical servers shared the requests. `--lanes 1` is slower, and simulates one."] * (
-            lanes > 1
-        )
-        return replace(outcome, figures=outcome.figures | figures | {"lanes": lanes}, notes=outcome.notes + notes)
+        shards = len(run.shards)
+        if shards > 1:
+            outcome.notes.append(f"{shards} identical servers shared the requests. `--shards 1` simulates one, slowly.")
+        return replace(outcome, figures=outcome.figures | figures | {"lanes": shards})
 
 
-def _groups(entries: list[_Entry]) -> Iterator[list[_Entry]]:
-    """Those that share their forward passes, in groups of about equal size."""
-    total = sum(entry.sequences for entry in entries)
+def _groups(runs: list[_Run]) -> Iterator[list[_Run]]:
+    """The runs in groups of about equal size. A group shares its forward passes."""
+    total = sum(run.sequences for run in runs)
     size = total / max(round(total / _SEQUENCES_AT_ONCE), 1) or 1
-    numbers = np.cumsum([0] + [entry.sequences for entry in entries])[:-1] // size
+    numbers = np.cumsum([0] + [run.sequences for run in runs])[:-1] // size
     for number in np.unique(numbers):
-        yield [entries[index] for index in np.flatnonzero(numbers == number)]
+        yield [runs[index] for index in np.flatnonzero(numbers == number)]
 
 
-def _drive(group: list[_Entry], judge: Judge) -> None:
-    for entry in (entry for entry in group if entry.lossy):
-        marks = judge.blank_marks()
+def _drive(group: list[_Run], scorer: Scorer) -> None:
+    for run in (run for run in group if run.lossy):
+        metrics = scorer.blank_metrics()
         try:
-            entry.live = [Lane(job, marks) for job in entry.lanes]
+            run.live = [LiveShard(job, metrics) for job in run.shards]
         except Infeasible as reason:
-            entry.failure = reason
-    judge.drive([lane for entry in group for lane in entry.live])
+            run.failure = reason
+    scorer.drive([shard for run in group for shard in run.live])
 
 
-def quality_figures(marks: np.ndarray, exact: np.ndarray, owners: np.ndarray) -> dict[str, float]:
-    """From the scored tokens' marks `[tokens, 4]` and requests. Each interval is paired with the exact model."""
+def quality_figures(metrics: np.ndarray, exact: np.ndarray, requests: np.ndarray) -> dict[str, float]:
+    """From the scored tokens' metrics `[tokens, 4]` and requests. Each interval is paired with the exact model."""
     figures: dict[str, float] = {}
     for name, column in (("perplexity", LOSS), ("kl", KL), ("accuracy", CORRECT)):
-        values = exact[:, column].mean() + _interval(marks[:, column] - exact[:, column], owners)
+        values = exact[:, column].mean() + _interval(metrics[:, column] - exact[:, column], requests)
         values = np.exp(values) if column == LOSS else values.clip(0, 1 if column == CORRECT else None)
         figures |= dict(zip((name, f"{name}_low", f"{name}_high"), values.tolist(), strict=True))
     return figures | {
-        "perplexity_change": float(np.expm1((marks - exact)[:, LOSS].mean())),
-        "accuracy_change": float((marks - exact)[:, CORRECT].mean() / (exact[:, CORRECT].mean() or np.nan)),
-        "mean_k": float(marks[:, EXPERTS].mean()),
-        "scored_tokens": len(marks),
+        "perplexity_change": float(np.expm1((metrics - exact)[:, LOSS].mean())),
+        "accuracy_change": float((metrics - exact)[:, CORRECT].mean() / (exact[:, CORRECT].mean() or np.nan)),
+        "mean_k": float(metrics[:, EXPERTS].mean()),
+        "scored_tokens": len(metrics),
     }
 
 
-def _interval(values: np.ndarray, owners: np.ndarray) -> np.ndarray:
+def _interval(values: np.ndarray, requests: np.ndarray) -> np.ndarray:
     """The mean, and its 95% interval. Requests are independent, and a request's tokens are not."""
-    mean, requests = values.mean(), len(np.unique(owners))
-    if requests < 2:
+    mean, count = values.mean(), len(np.unique(requests))
+    if count < 2:
         return np.array([mean, np.nan, np.nan])
-    error = np.sqrt((np.bincount(owners, values - mean) ** 2).sum() * requests / (requests - 1)) / len(values)
-    return mean + stats.t.ppf(0.975, requests - 1) * error * np.array([0, -1, 1])
+    error = np.sqrt((np.bincount(requests, values - mean) ** 2).sum() * count / (count - 1)) / len(values)
+    return mean + stats.t.ppf(0.975, count - 1) * error * np.array([0, -1, 1])

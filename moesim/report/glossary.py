@@ -53,7 +53,7 @@ _QUALITY = {
     "kl": "From the exact model's whole distribution, in nats a token",
     "accuracy accuracy_change": "How often the likeliest output is the next token, or the label; its rise, as a share",
     "*_low *_high": "The exact model's figure plus a 95% t interval of the difference from it, over requests",
-    "mean_k scored_tokens lanes": "Experts that a token ran in a layer; the size of the sample; servers simulated",
+    "mean_k scored_tokens lanes": "Experts that a token ran in a layer; the size of the sample; shards simulated",
 }
 _RANKING = {
     "rank": "One more than the number of policies that are faster and do not tie with it",

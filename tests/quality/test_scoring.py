@@ -17,7 +17,7 @@ from moesim.models.bayes.image_data import read_images
 from moesim.models.bayes.text_data import learn_tokenizer
 from moesim.models.capture import Routing, find_routers, intercept, record
 from moesim.policies import Routing as RoutingPolicy
-from moesim.quality.scoring import Trial, measure_quality, quality_figures
+from moesim.quality.scoring import QualityOptions, measure_quality, quality_figures
 from moesim.trace import Provenance, Trace, load_trace, save_trace
 
 PROMPT, LENGTH = 3, 9
@@ -54,7 +54,7 @@ def granite(tmp_path_factory):
 
 def measured(scenario, folder, policies, changes=None, **trial):
     with Folder.open(folder / "out", "results", lambda _: []) as held:
-        results = measure_quality(scenario | {"policies": policies}, held, Trial(**trial), changes)
+        results = measure_quality(scenario | {"policies": policies}, held, QualityOptions(**trial), changes)
     return results.table.set_index("policy")
 
 
@@ -80,7 +80,7 @@ def perplexity(logs):
 )
 def test_exact_routing_reproduces_the_unmodified_models_loss(granite, tmp_path, changes):
     model, scenario = granite
-    table = measured(scenario, tmp_path, {"exact": {"routing": "exact"}, "live": UNCHANGED}, changes, lanes=2)
+    table = measured(scenario, tmp_path, {"exact": {"routing": "exact"}, "live": UNCHANGED}, changes, shards=2)
     labels = REPLAYED.clone()
     labels[:, : PROMPT + 1] = -100
     loss = model(REPLAYED, labels=labels).loss.item()
@@ -92,7 +92,7 @@ def test_exact_routing_reproduces_the_unmodified_models_loss(granite, tmp_path, 
 
 def test_dropped_experts_cost_what_they_do_in_one_pass_of_the_model(granite, tmp_path):
     model, scenario = granite
-    row = measured(scenario, tmp_path, {"one": TOP_1}, lanes=2).loc["one"]
+    row = measured(scenario, tmp_path, {"one": TOP_1}, shards=2).loc["one"]
     exact = outputs(model)
     logs = outputs(model, lambda routing: routing._replace(weights=routing.weights * torch.tensor([1, 0])))
     assert (row.perplexity, row.mean_k) == pytest.approx((perplexity(logs), 1), rel=1e-4)
@@ -201,8 +201,8 @@ def test_another_model_than_the_traces_is_refused(granite, tmp_path):
 def test_the_interval_is_a_paired_t_interval_over_requests():
     rng = np.random.default_rng(0)
     exact = rng.random((40, 4))
-    marks = exact + 0.01 * rng.random((40, 4))
-    row = quality_figures(marks, exact, np.arange(40) // 8)
-    paired = stats.ttest_rel(*(each[:, 0].reshape(5, 8).mean(axis=1) for each in (marks, exact)))
+    metrics = exact + 0.01 * rng.random((40, 4))
+    row = quality_figures(metrics, exact, np.arange(40) // 8)
+    paired = stats.ttest_rel(*(each[:, 0].reshape(5, 8).mean(axis=1) for each in (metrics, exact)))
     expected = np.exp(exact[:, 0].mean() + np.array(paired.confidence_interval()))
     assert [row["perplexity_low"], row["perplexity_high"]] == pytest.approx(expected)

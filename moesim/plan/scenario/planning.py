@@ -58,7 +58,8 @@ class Planner:
         if goal.quality_loss:  # say that there is no model before the search, not after it
             from moesim.quality import scoring
 
-            scoring.Trial(self.model).model_for(self.inputs.job(first, comparison.runs[0].label, first.seeds[0]).trace)
+            trace = self.inputs.job(first, comparison.runs[0].label, first.seeds[0]).trace
+            scoring.QualityOptions(self.model).model_for(trace)
         slo = first.workload.slo
         goal = replace(goal, ttft_p99=slo.ttft) if slo and slo.ttft else goal
         space = space_of(comparison, listed_only, splits_memory=min(goal.memory, goal.tpot_p99) < inf)
@@ -109,8 +110,8 @@ class Planner:
     def _with_quality(self, deployments: list[Deployment], tuning: bool) -> Results:
         from moesim.quality import scoring  # it loads torch
 
-        changes, trial = self._changes(deployments, tuning), scoring.Trial(self.model)
-        return scoring.measure_quality(self.scenario, self.folder, trial, changes, plugins=self.plugins)
+        changes, options = self._changes(deployments, tuning), scoring.QualityOptions(self.model)
+        return scoring.measure_quality(self.scenario, self.folder, options, changes, plugins=self.plugins)
 
     def _try_lossy(self, search: Search, changes: list[dict[str, Any]]) -> None:
         """A plain run is cheap, so the real model is spent only on what that shows to be better."""

@@ -1,4 +1,4 @@
-"""The model under test, and the data that it is scored on."""
+"""Loading the model whose quality is measured, and the data that it is scored on."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +23,7 @@ PASSAGE_TOKENS = PROMPT_TOKENS + 128
 _LONGEST_TOKEN = 32  # characters, on average, so that no more of a file is read than could be used
 
 
-class Subject:
+class LoadedModel:
     """`name` is a Hugging Face id or folder, or a checkpoint or an adapter that `moesim train` wrote."""
 
     def __init__(self, name: str, device: str, dtype: str, revision: str, trust_remote_code: bool) -> None:

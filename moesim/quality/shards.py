@@ -1,4 +1,4 @@
-"""A run cut into lanes: identical servers that share its requests, so that a real model can serve all at once."""
+"""A run's requests split among identical servers, so that a real model can serve them all in one batch."""
 
 from collections import Counter
 from dataclasses import replace
@@ -11,8 +11,8 @@ from moesim.engine.outcome import latency_figures
 from moesim.engine.requests import make_requests
 from moesim.errors import InputError
 
-ROUNDS = 4  # by default, a lane fills its batch this many times
-MOST_LANES = 16
+BATCHES_PER_SHARD = 4  # by default
+MOST_SHARDS = 16
 
 
 def replayed_requests(job: Job) -> np.ndarray:
@@ -38,12 +38,12 @@ def replayed_requests(job: Job) -> np.ndarray:
     return np.isin(np.arange(trace.requests), own)
 
 
-def split(job: Job, lanes: int | None) -> list[Job]:
-    """Each lane's job. What happens at set times or steps cannot be shared out, so such a job has one lane."""
+def split(job: Job, shards: int | None) -> list[Job]:
+    """Each shard's job. Arrivals, a warm-up, faults and rebalancing cannot be split, so they make one shard."""
     own, workload = np.flatnonzero(replayed_requests(job)), job.workload
     batches = len(own) // (workload.concurrency or 1)
     timed = workload.arrivals or workload.warmup or job.system.faults or job.system.rebalance
-    count = 1 if timed else max(min(lanes or min(batches // ROUNDS, MOST_LANES), batches), 1)
+    count = 1 if timed else max(min(shards or min(batches // BATCHES_PER_SHARD, MOST_SHARDS), batches), 1)
     return [
         replace(
             job,
@@ -54,12 +54,12 @@ def split(job: Job, lanes: int | None) -> list[Job]:
     ]
 
 
-def join(lanes: list[Outcome]) -> Outcome:
-    """As if the lanes had run one after another."""
-    each = {name: [lane.arrays[name] for lane in lanes] for name in lanes[0].arrays}
-    seconds, tokens = ([lane.figures[name] or 1e-30 for lane in lanes] for name in ("total_s", "tokens"))
+def join(shards: list[Outcome]) -> Outcome:
+    """One outcome, as if the shards had run one after another."""
+    each = {name: [shard.arrays[name] for shard in shards] for name in shards[0].arrays}
+    seconds, tokens = ([shard.figures[name] or 1e-30 for shard in shards] for name in ("total_s", "tokens"))
     firsts = np.cumsum([0, *map(len, each["ttft_seconds"])], dtype=np.int32)
-    arrays = lanes[0].arrays | {
+    arrays = shards[0].arrays | {
         **{name: np.concatenate(each[name]) for name in ("token_seconds", "ttft_seconds")},
         **{name: np.sum(each[name], axis=0) for name in ("link_bytes", "expert_tokens")},
         "token_requests": np.concatenate(
@@ -72,15 +72,16 @@ def join(lanes: list[Outcome]) -> Outcome:
         "memory_bytes": np.max(each["memory_bytes"], axis=0),
     }
     figures = {
-        name: _joined(name, [lane.figures[name] for lane in lanes], seconds, tokens) for name in lanes[0].figures
+        name: _joined(name, [shard.figures[name] for shard in shards], seconds, tokens) for name in shards[0].figures
     }
     ttft = arrays["ttft_seconds"]
     figures |= latency_figures("tpot", arrays["token_seconds"]) | latency_figures("ttft", ttft[np.isfinite(ttft)])
     figures["hit_rate"] = figures["hits"] / (figures["hits"] + figures["misses"] or np.nan)
-    return Outcome(figures, arrays, list(dict.fromkeys(note for lane in lanes for note in lane.notes)), None)
+    return Outcome(figures, arrays, list(dict.fromkeys(note for shard in shards for note in shard.notes)), None)
 
 
 def _joined(name: str, values: list[Any], seconds: list[float], tokens: list[float]) -> Any:
+    """One figure over all shards. Its name and type say whether it is a peak, a rate, a total or a mean."""
     if isinstance(values[0], str):
         return Counter(values).most_common(1)[0][0]
     if name.startswith("peak_"):
