@@ -137,24 +137,24 @@ def test_posterior_keeps_the_share_of_internode_bytes_that_it_is_given(dispatch)
 
 
 def test_low_precision_fetches_whole_quantised_or_not_at_all():
-    # The weights before each expert are 0, 0.7 and 0.95. A whole copy takes 10 ms, and a 4-bit one 2.5 ms.
+    # The weights before each expert are 0, 0.7 and 0.95. A whole copy takes 10 ms, and one of 4.5 bits 2.8125 ms.
     trace = scored([[[70, 25, 5, 0]] * 2], 3)
     outcome = run(trace, {"miss": "low-precision"})
-    assert outcome.arrays["token_seconds"].tolist() == pytest.approx([15.5e-3, 5e-3])  # 1 + 10 + 2.5 + 2; 1 + 2 + 2
+    assert outcome.arrays["token_seconds"].tolist() == pytest.approx([15.8125e-3, 5e-3])  # 1 + 10 + 2.8 + 2; 1 + 2 + 2
     row = outcome.figures
-    assert (row["fetched_bytes"], row["hits"], row["misses"]) == (125e6, 2, 2)
+    assert (row["fetched_bytes"], row["hits"], row["misses"]) == (128.125e6, 2, 2)
     assert row["weight_changed"] == pytest.approx(0.3, abs=0.005)
-    assert outcome.arrays["memory_bytes"][0, 1] == 125e6
+    assert outcome.arrays["memory_bytes"][0, 1] == 128.125e6
 
 
 def test_low_precision_fetches_an_expert_whole_once_it_matters():
     row = figures(scored([[[7, 3, 0, 0], [3, 7, 0, 0]]], 2), {"miss": "low-precision"}, {"budget.experts": 3})
-    assert row["fetched_bytes"] == 225e6
+    assert row["fetched_bytes"] == 228.125e6
     assert row["weight_changed"] == pytest.approx(0.15, abs=0.005)  # expert 0 stays whole, though it matters less
 
 
 def test_low_precision_needs_fewer_bits_than_the_experts_have():
-    with pytest.raises(Infeasible, match="has 4 bits, and the experts have 4"):
+    with pytest.raises(Infeasible, match="for scales, and the experts have 4"):
         run(scored([[[7, 3, 0, 0]]], 2), {"miss": "low-precision"}, {"model.expert_bits": 4})
 
 

@@ -16,9 +16,9 @@ from moesim.models.bayes.layer import SparseMoE
 from moesim.models.bayes.router import BayesianRouter
 from moesim.models.capture.layouts import Routing, layout_of
 from moesim.models.capture.routers import Call, Scoring, find_routers, shares
+from moesim.models.k_quants import k_quantised
 from moesim.trace import NO_EXPERT
 
-QUANTISED_TOGETHER = 64  # weights that share a scale and an offset
 _ROUNDING = 0.02  # of a share of the gate weight, in bfloat16
 
 
@@ -119,13 +119,11 @@ class Gates:
 
 
 def _quantised(runner: nn.Module, bits: int) -> nn.Module:
-    """A copy whose matrices are rounded to the nearest of 2 ** bits even levels, in groups."""
+    """A copy whose matrices are rounded to that many bits."""
     hooks = (hook for module in runner.modules() for hook in module._forward_hooks.values())
     copy = deepcopy(runner, {id(hook): hook for hook in hooks})  # a hook leads to the whole run, which is not to copy
     for name, matrix in copy.named_parameters():
         if matrix.ndim > 1 and "bias" not in name:
-            groups = matrix.float().unflatten(-1, (-1, int(np.gcd(matrix.shape[-1], QUANTISED_TOGETHER))))
-            low, high = groups.aminmax(dim=-1, keepdim=True)
-            step = ((high - low) / (2**bits - 1)).clamp(min=1e-30)
-            matrix.copy_((((groups - low) / step).round() * step + low).flatten(-2))
+            for each in matrix if matrix.ndim > 2 else [matrix]:
+                each.copy_(k_quantised(each.float(), bits))
     return copy

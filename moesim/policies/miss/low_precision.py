@@ -9,6 +9,7 @@ from moesim.policies.miss.base import Miss
 from moesim.policies.routing.base import Routed
 from moesim.trace import NO_EXPERT
 
+_SCALE_BITS = 0.5  # for each weight, as in llama.cpp's Q4_K and Q5_K
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -20,8 +21,8 @@ class LowPrecision(Miss):
     paper's. Quantised copies have their own cache, here a `share` of the GPU's room for experts.
 
     Unlike HOBBIT's, that cache evicts by LRU and nothing is prefetched into it. In a batch, an expert comes as
-    precisely as any of its tokens needs it, and one with replicas always comes whole. A copy's scales take no room, and
-    it runs as fast as a whole expert.
+    precisely as any of its tokens needs it, and one with replicas always comes whole. A copy's scales and offsets add
+    half a bit a weight, and it runs as fast as a whole expert.
     """
 
     name = "low-precision"
@@ -33,19 +34,18 @@ class LowPrecision(Miss):
     share: Annotated[float, Field(gt=0, lt=1)] = 0.1
 
     def reserve(self, room: int, size: int, bits: float) -> int:
-        if self.bits >= bits:
-            raise Infeasible(f"miss `low-precision` has {self.bits} bits, and the experts have {bits:g}. Lower `bits`.")
-        self.shrunk = self.bits / bits
+        self.shrunk = (self.bits + _SCALE_BITS) / bits
+        if self.shrunk >= 1:
+            raise Infeasible(
+                f"miss `low-precision` has {self.bits} bits and {_SCALE_BITS} for scales, and the experts have "
+                f"{bits:g}. Lower `bits`."
+            )
         self.slots = max(int(self.share * room / (size * self.shrunk)), 1)
         self.held: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         return round(self.slots * size * self.shrunk)
 
     def degrade(self, routed: Routed, ids: np.ndarray, missing: np.ndarray) -> tuple[np.ndarray, dict[int, int]]:
-        heavier = routed.ranks[:, None, :] < routed.ranks[:, :, None]
-        scores = (heavier * routed.weights[:, None, :]).sum(axis=2) - 1e-9
-        scores *= (ids[..., None] == routed.ids[:, None]).any(axis=2)  # an expert that routing put in is fetched whole
-        least = np.full(len(missing), np.inf)  # [experts + 1] over each one's tokens
-        np.minimum.at(least, ids, scores)
+        least = _least_scores(routed, ids)
         first, size = routed.layer * self.world.experts, round(self.world.sizes[routed.layer] * self.shrunk)
         skipped = missing & (least > self.skip)
         keys = (first + np.flatnonzero(missing & ~skipped & (least > self.full))).tolist()
@@ -57,3 +57,13 @@ class LowPrecision(Miss):
         while len(self.held) > self.slots:
             self.held.popitem(last=False)
         return (np.where(skipped[ids], NO_EXPERT, ids) if skipped[ids].any() else ids), copies
+
+
+def _least_scores(routed: Routed, ids: np.ndarray) -> np.ndarray:
+    """`[experts + 1]`: each expert's lowest score among its tokens, or infinity if it has none."""
+    heavier = routed.ranks[:, None, :] < routed.ranks[:, :, None]
+    scores = (heavier * routed.weights[:, None, :]).sum(axis=2) - 1e-9
+    scores *= (ids[..., None] == routed.ids[:, None]).any(axis=2)  # an expert that routing put in is fetched whole
+    least = np.full(routed.placement.experts + 1, np.inf)
+    np.minimum.at(least, ids, scores)
+    return least
