@@ -9,8 +9,8 @@ policies:
   layer-lru + next-gate: {cache: layer-lru, prefetch: next-gate}
   # All the others have the posterior cache and prefetcher, so only the lossy policy differs.
   exact: {cache: posterior, prefetch: posterior}
-  posterior 0.25%: {cache: posterior, prefetch: posterior, routing: {name: posterior, budget: 0.0025}}
   posterior: {cache: posterior, prefetch: posterior, routing: posterior}
+  posterior 0.75%: {cache: posterior, prefetch: posterior, routing: {name: posterior, budget: 0.0075}}
   posterior 2%: {cache: posterior, prefetch: posterior, routing: {name: posterior, budget: 0.02}}
   cache-prior 0.1: {cache: posterior, prefetch: posterior, routing: {name: cache-prior, strength: 0.1, keep: 4}}
   cache-prior 0.2: {cache: posterior, prefetch: posterior, routing: {name: cache-prior, strength: 0.2, keep: 4}}

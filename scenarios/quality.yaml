@@ -8,9 +8,6 @@ policies:
   layer-lru + next-gate: {cache: layer-lru, prefetch: next-gate}
   exact: {cache: posterior, prefetch: posterior}
   posterior: {cache: posterior, prefetch: posterior, routing: posterior}
-  posterior 7 ms: {cache: posterior, prefetch: posterior, routing: {name: posterior, tpot: 7 ms}}
-  4-bit copies, 5 ms:
-    cache: posterior
-    prefetch: posterior
-    miss: {name: low-precision, full: 0.25, skip: 1, share: 0.02}
-    routing: {name: posterior, tpot: 5 ms}
+  posterior 0.75%: {cache: posterior, prefetch: posterior, routing: {name: posterior, budget: 0.0075}}
+  # No prefetcher: it would hold the link with whole experts, each as long as three copies.
+  5-bit copies: {cache: posterior, miss: {name: low-precision, bits: 5, full: 0, skip: 1}}

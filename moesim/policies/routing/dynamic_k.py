@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from moesim.policies.routing._quota import Quota
+from moesim.policies.routing._quantile import RunningQuantile
 from moesim.policies.routing.base import Routed, Routing
 from moesim.trace import NO_EXPERT
 
@@ -35,7 +35,7 @@ class DynamicK(Routing):
 
     def start(self) -> None:
         self.extra = (self.mean_k or max(0.75 * self.cluster.system.model.top_k, 1)) - 1
-        self.quota = Quota()
+        self.quantile = RunningQuantile()
 
     def reroute(self, routed: Routed) -> np.ndarray:
         ids, tokens = routed.ids.copy(), routed.decoding
@@ -51,7 +51,7 @@ class DynamicK(Routing):
                 scores = routed.scores[:tokens]
                 runner_up = np.sort(scores, axis=1)[:, [max(scores.shape[1] - ids.shape[1] - 1, 0)]]
                 weights = weights / (1 + (runner_up / np.take_along_axis(scores, ids[:tokens], axis=1)) ** 2)
-            kept = self.quota.keep(weights[optional], self.extra * tokens)
+            kept = self.quantile.keep(weights[optional], self.extra * tokens)
         optional[optional] = ~kept
         ids[:tokens][optional] = NO_EXPERT
         return ids
