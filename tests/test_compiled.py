@@ -4,10 +4,11 @@ import copy
 import importlib
 import sys
 
+import numba
 import numpy as np
 import pytest
 
-from moesim.compiled import Floats2, Hook, Ints, Struct, compiled, functions
+from moesim.compiled import Floats2, Hook, Ints, Struct, allocating, compiled, functions
 
 
 class Part(Struct):
@@ -99,6 +100,35 @@ def test_what_a_kernel_raises_passes_through_its_hook():
     with pytest.raises(ValueError, match="no such weight"):
         whole.ask()
     assert whole.count == 0
+
+
+def test_a_method_that_another_process_is_compiling_is_left_until_its_first_call():
+    class Slow(Struct):
+        weight: int
+
+        @compiled
+        def doubled(self) -> int:
+            return 2 * self.weight
+
+    with Slow.doubled.lock():
+        whole = Whole(main=Part(), asks=Hook(Slow(weight=4).doubled))
+    assert not Slow.doubled.signatures
+    assert [whole.ask(), whole.ask()] == [8, 8]
+
+
+def test_code_runs_where_no_folder_can_keep_it(monkeypatch):
+    def refuse(locator):
+        raise PermissionError
+
+    monkeypatch.setattr(numba.core.caching._CacheLocator, "ensure_cache_path", refuse)
+
+    class Homeless(Struct):
+        @compiled
+        def three(self) -> int:
+            return 3
+
+    assert Whole(main=Part(), asks=Hook(Homeless().three)).ask() == 3
+    assert allocating(lambda: np.ones(2).sum())() == 2
 
 
 def test_code_on_disk_is_used_again_until_the_file_of_a_callee_changes(tmp_path, monkeypatch):

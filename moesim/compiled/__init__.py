@@ -1,6 +1,6 @@
 """What compiled code is written with: `Struct`s, their `compiled` methods, and `Hook`s to call others'."""
 
-from moesim.compiled.functions import compiled, reordered
+from moesim.compiled.functions import allocating, compiled, reordered
 from moesim.compiled.hooks import Hook
 from moesim.compiled.structs import (
     Bytes,
@@ -29,6 +29,7 @@ __all__ = [
     "Singles2",
     "Singles3",
     "Struct",
+    "allocating",
     "compiled",
     "reordered",
 ]

@@ -9,7 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from moesim.compiled.functions import compiled
+from moesim.compiled.functions import compiled, is_busy
 from moesim.compiled.structs import Struct
 
 
@@ -20,7 +20,8 @@ class Hook(Struct):
     nothing. Both return an int or None. What a Python function raises is raised where Python called compiled code.
     A Hook of None is not `given`, and must not be called.
 
-    A Struct also calls its own methods through Hooks, so that a run compiles only the features that it uses.
+    A Struct also calls its own methods through Hooks, so that a run compiles only the features that it uses. A method
+    that another process is compiling is left until its first call, so workers that start together share the work.
     """
 
     given: bool
@@ -31,25 +32,29 @@ class Hook(Struct):
 
     def __init__(self, method: Any = None, takes: type[Struct] | None = None) -> None:
         self.method, self.given = method, method is not None
-        function: Any = getattr(method, "__func__", None)
-        if not numba.extending.is_jitted(function):
-            self._self = id(self)
-            return
-        arguments = tuple(each._numba_type_ for each in (method.__self__, takes) if each is not None)
-        function.compile(arguments)
-        made = function.overloads[arguments]
+        self._function: Any = getattr(method, "__func__", None)
+        self._self, self._in_python = id(self), method
+        if numba.extending.is_jitted(self._function):
+            self._arguments = tuple(each._numba_type_ for each in (method.__self__, takes) if each is not None)
+            if self._arguments in self._function.overloads or not is_busy(self._function):
+                self._link()
+            else:
+                self._in_python = self._link
+
+    def _link(self) -> None:
+        self._function.compile(self._arguments)
+        made = self._function.overloads[self._arguments]
         self._code = made.library.get_pointer_to_function(made.fndesc.mangled_name)
-        self._self = method.__self__._address
+        self._self = self.method.__self__._address
 
     @compiled
     def call(self, argument: Struct) -> int:
-        if self._code:
-            return _call_compiled(self._code, self._self, argument)
-        self._answered = False
-        _call_python(self._self)
-        if not self._answered:
-            raise _Relayed
-        return self._answer
+        if not self._code:
+            self._answered = False
+            _call_python(self._self)
+            if not self._answered:
+                raise _Relayed
+        return _call_compiled(self._code, self._self, argument) if self._code else self._answer
 
     @compiled
     def run(self) -> int:
@@ -68,7 +73,7 @@ class _Relayed(Exception):
 @ctypes.CFUNCTYPE(None, ctypes.py_object)
 def _answer(hook: Hook) -> None:
     try:
-        hook._answer, hook._answered = hook.method() or 0, True
+        hook._answer, hook._answered = hook._in_python() or 0, True
     except BaseException as error:
         _Relayed.pending.append(error)
 

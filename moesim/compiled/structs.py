@@ -6,17 +6,20 @@ structure whose memory Python owns. So compiled methods allocate nothing, and an
 """
 
 import inspect
-from functools import cache, partial
+from functools import partial, reduce
+from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
 import numba
 import numpy as np
 from numba import types
-from numba.core import codegen, compiler
+from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, Signature, infer_getattr
 from numba.extending import NativeValue, lower_builtin, models, register_model, unbox
 from numba.extending import lower_getattr_generic as lower_getattr
 from numba.extending import lower_setattr_generic as lower_setattr
+
+from moesim.compiled.compiler import as_callee
 
 # A field that is an array names its element type and its number of axes.
 Floats = Annotated[np.ndarray, np.float64, 1]
@@ -166,33 +169,15 @@ class _Attributes(AttributeTemplate):
 
             def generic(self, args: Any, keywords: Any) -> Any:
                 args = tuple(map(types.unliteral, args))
-                return Signature(_as_callee(method, (kind, *args)).signature.return_type, args, kind)
+                return Signature(as_callee(method, (kind, *args)).signature.return_type, args, kind)
 
         return types.BoundFunction(Method, kind)
 
 
 def _call_method(name: str, context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    callee = _as_callee(getattr(signature.args[0].struct, name), signature.args)
+    callee = as_callee(getattr(signature.args[0].struct, name), signature.args)
     context.add_linking_libs([callee.library])
     return context.call_internal(builder, callee.fndesc, callee.signature, args)
-
-
-@cache
-def _as_callee(method: Any, args: tuple[Any, ...]) -> Any:
-    """A method for other compiled code to take in. It is optimised there, and not here as well."""
-    flags, target = compiler.Flags(), method.targetctx
-    method.targetdescr.options.parse_as_flags(flags, method.targetoptions)
-    flags.no_compile = flags.no_cpython_wrapper = True
-    library = _Unoptimised(target.codegen(), method.__qualname__)
-    return compiler.compile_extra(method.typingctx, target, method.py_func, args, None, flags, {}, library)
-
-
-class _Unoptimised(codegen.JITCodeLibrary):
-    def _optimize_final_module(self) -> None:
-        pass
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
 
 
 def _place(context: Any, builder: Any, struct: Any, word: int, kind: Any) -> Any:
@@ -207,12 +192,15 @@ def _read(context: Any, builder: Any, owner: Any, struct: Any, name: str) -> Any
         return context.unpack_value(builder, kind, _place(context, builder, struct, word, kind))
     data = builder.load(_place(context, builder, struct, word, types.CPointer(kind.dtype)))
     shape = [builder.load(_place(context, builder, struct, word + 1 + axis, types.intp)) for axis in range(kind.ndim)]
-    strides = [context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(kind.dtype)))]
-    for length in shape[:0:-1]:
-        strides.insert(0, builder.mul(strides[0], length))
-    array = context.make_array(kind)(context, builder)
-    context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=strides[-1], meminfo=None)
-    return array._getvalue()
+    itemsize = context.get_constant(types.intp, context.get_abi_sizeof(context.get_data_type(kind.dtype)))
+    strides = [*accumulate(shape[:0:-1], builder.mul, initial=itemsize)][::-1]
+    fields = {"data": data, "itemsize": itemsize, "nitems": reduce(partial(builder.mul, flags=["nsw"]), shape)}
+    fields |= {"shape": cgutils.pack_array(builder, shape), "strides": cgutils.pack_array(builder, strides)}
+    # `populate_array` would do this through memory, in several times as many instructions for LLVM to remove.
+    array, model = context.get_constant_null(kind), context.data_model_manager[kind]
+    for field, value in fields.items():
+        array = model.set(builder, array, value, field)
+    return array
 
 
 @lower_setattr(_StructType)

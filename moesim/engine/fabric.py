@@ -51,6 +51,7 @@ class Fabric(Struct):
     _users: Ints  # [links]
     _crowded: int  # links of which more is wanted than they have
     _slowed: bool  # some flow may be under its rate `alone`
+    _refill: Hook  # `_fill`, which is then compiled once, and not into each function that starts a flow
     _spare: Floats
     _demand: Floats
 
@@ -59,6 +60,7 @@ class Fabric(Struct):
         self._wanted, self._spare, self._demand = np.zeros((3, len(capacity)))
         self._users, self.horizon, self.next, self.flows = np.zeros(len(capacity)), inf, inf, []
         self.changed = env.event()  # fires when another process has given the event loop something to do
+        self._refill = Hook(self._fill)
         self._owned: list[Flow] = []
         self._awaited: set[Flow] = set()
 
@@ -190,7 +192,7 @@ class Fabric(Struct):
     def _share(self) -> None:
         """Bring the rates up to date, and find `next`. While no link is crowded, a flow's start changes nothing."""
         if self._crowded or self._slowed:
-            self._fill()
+            self._refill.run()
             self._slowed = self._crowded > 0
         self.next = inf
         for flow in self.flows[: self.busy]:

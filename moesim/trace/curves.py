@@ -5,8 +5,8 @@ for another. Within a set, LRU counts the experts as used in the order listed. C
 """
 
 import numpy as np
-from numba import njit
 
+from moesim.compiled import allocating
 from moesim.trace.trace import NO_EXPERT
 
 _BLOCK = 64
@@ -38,7 +38,7 @@ def _rates(depths: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return np.cumsum(depths) / max(1, np.count_nonzero(ids != NO_EXPERT))
 
 
-@njit(cache=True)
+@allocating
 def _lru_depths(sets: np.ndarray, items: int) -> np.ndarray:
     """`[items + 1]`: the accesses that need exactly that many slots to hit.
 
@@ -73,14 +73,14 @@ def _lru_depths(sets: np.ndarray, items: int) -> np.ndarray:
     return depths
 
 
-@njit(cache=True)
+@allocating
 def _add(tree: np.ndarray, stamp: int, change: int) -> None:
     while stamp < len(tree):
         tree[stamp] += change
         stamp += stamp & -stamp
 
 
-@njit(cache=True)
+@allocating
 def _count_to(tree: np.ndarray, stamp: int) -> int:
     count = 0
     while stamp:
@@ -89,7 +89,7 @@ def _count_to(tree: np.ndarray, stamp: int) -> int:
     return count
 
 
-@njit(cache=True)
+@allocating
 def _belady_depths(sets: np.ndarray, items: int) -> np.ndarray:
     """`[items + 1]`, as above. The first C places of the stack are what a cache of C slots holds.
 
@@ -123,7 +123,7 @@ def _belady_depths(sets: np.ndarray, items: int) -> np.ndarray:
     return depths
 
 
-@njit(cache=True)
+@allocating
 def _raise(stack: np.ndarray, use: int) -> int:
     """Put `use` on top, and return how deep it was."""
     sinking, stack[0] = stack[0], use

@@ -7,9 +7,9 @@ distances between uses: in tokens, and in other experts. Last, one number for al
 from dataclasses import replace
 
 import numpy as np
-from numba import njit
 from scipy.optimize import lsq_linear
 
+from moesim.compiled import allocating
 from moesim.errors import InputError
 from moesim.trace import curves, statistics
 from moesim.trace.process import PERSISTENCE, Process, Statistics, probits, rates_of
@@ -121,7 +121,7 @@ def _moments(ids: np.ndarray, experts: int) -> np.ndarray:
     return np.column_stack([skew, affinity, taste, recent[:, _WINDOWS] / recent[:, -1:] * _WEIGHTS, near])
 
 
-@njit(cache=True)
+@allocating
 def _gaps(ids: np.ndarray, experts: int, longest: int) -> np.ndarray:
     """`[layers, longest + 1]`: uses by the tokens since that expert's last. The last bin takes first uses too."""
     counts, last = np.zeros((ids.shape[1], longest + 1)), np.full((ids.shape[1], experts), -longest)

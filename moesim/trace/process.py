@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from numba import njit
 from scipy.special import ndtr, ndtri
 
+from moesim.compiled import allocating
 from moesim.errors import InputError
 from moesim.files import write_text
 from moesim.trace.statistics import loads, positions
@@ -178,7 +178,7 @@ def _gap(wanted: np.ndarray, got: np.ndarray, trials: np.ndarray | int) -> np.nd
     return ndtri((wanted + prior) / (1 + 2 * prior)) - ndtri((got + prior) / (1 + 2 * prior))
 
 
-@njit(cache=True)
+@allocating
 def _choose(
     chosen: np.ndarray,  # [tokens, k], to fill
     renewed: np.ndarray,  # [tokens, terms]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from simulating import random_ids, run
 
-from moesim.engine.stage.counting import TokenCounter
+from moesim.engine.stage.step_plan import StepPlan
 from moesim.trace import NO_EXPERT, Trace
 
 LINKS = {"nvlink": {"bandwidth": "50 GB/s"}, "network": {"bandwidth": "5 GB/s"}}
@@ -30,7 +30,7 @@ def test_a_reused_trace_is_counted_exactly(nodes, gpus, parallel, monkeypatch):
         "workload": {"requests": 400, "concurrency": 300, "prompt_tokens": 70, "output_tokens": 9, "max_batch": 300},
     }
     summed = run(trace, **sections)
-    monkeypatch.setattr(TokenCounter, "keep_totals", lambda self: None)
+    monkeypatch.setattr(StepPlan, "keep_totals", lambda self: None)
     counted = run(trace, **sections)
     assert summed.figures == pytest.approx(counted.figures, nan_ok=True)
     for name in ("expert_tokens", "link_bytes"):

@@ -75,7 +75,7 @@ class StageBuilder:
         plan = self._plan(step, scheduler, gpus, reroutes)
         laps = (scheduler.length - scheduler.position).sum() / (job.trace.tokens * of)
         if laps > _LAPS and not (reroutes or job.system.rebalance or plan.follows_caches):
-            plan.counter.keep_totals()
+            plan.keep_totals()
         rerouter = Rerouter(job, self.policies["routing"], plan, gpus, live) if reroutes else None
         return self.fleet.stage_class(self.placer, self.ledger, plan, gpus, rerouter, future, timeline)
 

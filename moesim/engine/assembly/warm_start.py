@@ -51,7 +51,7 @@ def _replay(gpus: list[Gpu], profile: History, step: Step, system: System) -> No
     if trace.token_ids is None and replayed.token_ids is not None:
         trace = replace(trace, token_ids=np.full(trace.tokens, -1, np.int32))
     step.play(trace)
-    for rows, decoding in [(earlier, 0)] * bool(len(earlier)) + [(rows, 1) for rows in last[:, None]]:
+    for rows, decoding in [(earlier.copy(), 0)] * bool(len(earlier)) + [(rows, 1) for rows in last[:, None]]:
         for gpu in stand_ins:
             _serve(gpu, step, rows, decoding)
     step.play(replayed)

@@ -8,6 +8,7 @@ from moesim.compiled import Floats, Hook, Ints, Struct, compiled, reordered
 from moesim.engine.metrics.counters import Counters
 from moesim.engine.stage.counting import TokenCounter
 from moesim.engine.stage.overlap import Halves
+from moesim.engine.stage.row_totals import RowTotals
 from moesim.engine.stage.timing import Batch, Timing
 from moesim.policies import Fired
 from moesim.policies.placement.base import Placement
@@ -33,6 +34,8 @@ class StepPlan(Struct):
     lead: Floats  # [layers] of the slowest GPU
     experts: Floats  # [layers] likewise, if all are resident
     _groups: Ints  # [requests]
+    _count_tokens: Hook
+    _exchange: Hook
     _draft: Hook
     _issue: Hook
     _overlaps: bool
@@ -42,15 +45,13 @@ class StepPlan(Struct):
     _even_out: Hook
     _price_replicas: Hook
     _offloads: bool
-    _has_links: bool
     _has_lost: bool  # some expert has no copy
     _group_size: int
     _unit_size: int
     _places: int
     _experts: int
     _ids: Annotated[np.ndarray, np.int64, 2]  # [layers, slots] the placement
-    _order: Ints  # [tokens] by half, and then by home
-    _firsts: Ints  # [2 × gpus + 1] in `_order`
+    _firsts: Ints  # [2 × gpus + 1] in the counter's `order`
     _dealt: Ints  # [groups]
     _places_in_order: Ints  # [tokens] each one's index in `_firsts`
 
@@ -66,17 +67,18 @@ class StepPlan(Struct):
         evens_out: bool,
     ) -> None:
         self.system, self.step, self._groups, self.counter = system, counter.step, groups, counter
-        self.timing, self.counters, self.whole, self._has_links = timing, counters, Batch(system), system.gpus > 1
+        self.timing, self.counters, self.whole = timing, counters, Batch(system)
         self._group_size, self._unit_size = system.parallel.attention, system.parallel.experts
         self.lead, self.experts = np.zeros((2, system.model.layers))
-        self._order, self._places_in_order = np.zeros((2, len(self.step.rows)), np.int64)
+        self._places_in_order = np.zeros(len(self.step.rows))
         self._firsts, self._dealt = np.zeros(2 * system.gpus + 1), np.zeros(system.groups)
-        self._overlaps, self._batches = system.parallel.overlap and self._has_links, [self.whole]
+        self._overlaps, self._batches = system.parallel.overlap and system.gpus > 1, [self.whole]
         self._offloads, self._even_out = offloads, Hook(self._share_perfectly if evens_out else None)
         if self._overlaps:
             self._halves = Halves(system, self.whole, timing)
             self._batches += [self._halves.first, self._halves.second]
             self._time_halves, self._route_halves = Hook(self._plan_halves), Hook(self._count_halves)
+        self._exchange = Hook(self._time_exchanges if system.gpus > 1 else None, Batch)
         self._draft = Hook(self._add_drafts if system.speculation and system.is_last_stage else None)
         self._issue = Hook(self._wait_for_host if system.costs.issue else None)
         # Whether replicas are chosen only as each router fires, by what the caches then hold.
@@ -89,12 +91,18 @@ class StepPlan(Struct):
         self._has_lost = not placement.copies[:, :-1].all()
         self.counter.move_to(placement)
         self._price_replicas = Hook(self._ask_if_free if self.counter.asks else None)
+        self._count_tokens = Hook(self.counter.count_and_send if self.counter.dispatches else self.counter.count, Batch)
         self.counters.count_by(placement.slots)
         for batch in self._batches:
             batch.counts = np.zeros((len(placement.slots), placement.nowhere + 1))
 
     def _ask_if_free(self) -> None:
         self.timing.free_replicas = self.counter.replica.is_free(self.step.tokens, self.placement)
+
+    def keep_totals(self) -> None:
+        """Count each of the trace's rows once, beforehand, if that can be done. It lasts until the placement moves."""
+        if self.counter.fixed:
+            self._count_tokens = Hook(RowTotals(self.counter, self.placement.nowhere).count, Batch)
 
     def _share_perfectly(self) -> None:
         layers, halves = slice(self.counter.first, self.counter.last), self._batches[1:] * self.halved
@@ -107,6 +115,7 @@ class StepPlan(Struct):
         """Work out the step that the scheduler has just filled."""
         step, whole, timing = self.step, self.whole, self.timing
         self.halved = self._overlaps and step.tokens > 1
+        whole.end = step.tokens
         whole.tokens[:], whole.requests[:], whole.entries[:], whole.pairs[:] = 0, 0, 0, 0
         for member in range(step.members):
             first, last = step.firsts[member], step.firsts[member + 1]
@@ -172,7 +181,7 @@ class StepPlan(Struct):
             firsts[place] += firsts[place - 1]
         for token in range(tokens - 1, -1, -1):
             firsts[places[token]] -= 1
-            self._order[firsts[places[token]]] = token
+            self.counter.order[firsts[places[token]]] = token
 
     @compiled
     def route(self, first: int, last: int) -> None:
@@ -181,34 +190,39 @@ class StepPlan(Struct):
         if self.halved:
             self._route_halves.run()
         else:
-            self._count(self._order[: self.step.tokens], self.whole)
+            self._count(self.whole)
             if self._even_out.given:
                 self._even_out.run()
         _slowest(self.whole.experts[first:last], self.experts[first:last])
 
     @compiled
-    def _count(self, tokens: np.ndarray, batch: Batch) -> None:
-        counter = self.counter
-        counter.count(tokens, batch.counts)
-        self.timing.time_experts(batch, counter.first, counter.last)
-        if self._has_links:
-            counter.traffic.exchange(0, batch.tokens, batch.inbound)
-            counter.traffic.exchange(1, batch.tokens, batch.outbound)
+    def _count(self, batch: Batch) -> None:
+        self._count_tokens.call(batch)
+        self.timing.time_experts(batch, self.counter.first, self.counter.last)
+        if self._exchange.given:
+            self._exchange.call(batch)
+
+    @compiled
+    def _time_exchanges(self, batch: Batch) -> None:
+        self.counter.traffic.exchange(0, batch.tokens, batch.inbound)
+        self.counter.traffic.exchange(1, batch.tokens, batch.outbound)
 
     @compiled
     def _plan_halves(self) -> None:
-        halves, middle = self._halves, self._firsts[len(self._firsts) // 2]
-        halves.first.tokens[:], halves.second.tokens[:] = 0, 0
-        for index, token in enumerate(self._order[: self.step.tokens]):
-            half = halves.first if index < middle else halves.second
-            half.tokens[self.counter.homes[token] // self._group_size] += 1
+        halves, counter = self._halves, self.counter
+        halves.first.end = halves.second.start = self._firsts[len(self._firsts) // 2]
+        halves.second.end = self.step.tokens
+        for half in (halves.first, halves.second):
+            half.tokens[:] = 0
+            for token in counter.order[half.start : half.end]:
+                half.tokens[counter.homes[token] // self._group_size] += 1
         halves.time_parts()
 
     @compiled
     def _count_halves(self) -> None:
-        halves, middle = self._halves, self._firsts[len(self._firsts) // 2]
-        self._count(self._order[:middle], halves.first)
-        self._count(self._order[middle : self.step.tokens], halves.second)
+        halves = self._halves
+        self._count(halves.first)
+        self._count(halves.second)
         halves.join(self.counter.first, self.counter.last)
         if self._even_out.given:
             self._even_out.run()
@@ -261,11 +275,11 @@ class StepPlan(Struct):
     def _add_counts(self) -> None:
         counters, whole, size = self.counters, self.whole, self._unit_size
         for layer, loads in enumerate(whole.loads):
-            busiest = total = 0
+            busiest = total = needed = 0
             for unit, load in enumerate(loads):
                 counters.unit_tokens[unit] += load
-                busiest, total = max(busiest, load), total + load
-            counters.accesses += whole.needed[layer] * size
+                busiest, total, needed = max(busiest, load), total + load, needed + whole.needed[layer, unit]
+            counters.accesses += needed * size
             counters.busiest_tokens += busiest
             counters.mean_tokens += total * size * counters.each_gpu
         counts, totals = whole.counts.flat, counters.slot_tokens.flat

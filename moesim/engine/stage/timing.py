@@ -17,13 +17,16 @@ _TABLED = 64  # the times of experts with fewer tokens than this are worked out 
 class Batch(Struct):
     """A step's tokens, or half of them: what they ask of each attention group, GPU and link."""
 
+    start: int  # its tokens are those from here to `end` in the TokenCounter's `order`
+    end: int
     tokens: Floats  # [groups]
     requests: Floats  # [groups]
     entries: Floats2  # [groups, reaches] read from the KV cache, in a layer of that reach
     pairs: Floats2  # [groups, reaches] of a token and an entry that it attends to
     counts: Counts  # [layers, slots + 1] tokens
     loads: Ints2  # [layers, units] tokens
-    needed: Ints  # [layers] experts, over all units
+    needed: Ints2  # [layers, units] experts
+    most: Ints2  # [layers, units] tokens of one expert
 
     parts: Floats2  # [parts, gpus] seconds, as the cost table numbers them
     offload: float  # how many times a layer pays it
@@ -37,7 +40,7 @@ class Batch(Struct):
         layers, costs, links = system.model.layers, system.costs, len(system.topology.kinds)
         self.tokens, self.requests = np.zeros((2, system.groups))
         self.entries, self.pairs = np.zeros((2, system.groups, len(costs.reaches)))
-        self.loads, self.needed = np.zeros((layers, system.units)), np.zeros(layers)
+        self.loads, self.needed, self.most = np.zeros((3, layers, system.units))
         self.parts, self.offload, self.deciding = np.zeros(costs.parts.shape[:2]), 1, np.zeros(system.gpus)
         self.lead, self.experts = np.zeros((2, layers, system.gpus))
         self.inbound, self.outbound = Exchange(links, layers), Exchange(links, layers)
@@ -59,6 +62,7 @@ class Timing(Struct):
     _table: Floats3  # [rows, gpus, tokens]
     _as_before: Bytes  # [gpus] it has a slice of the same experts as the GPU before, and is as fast
     _linear: int  # up to this many tokens an expert is memory-bound: each adds the same to its time
+    _unslowed: Floats  # [layers] the seconds of the experts of the GPU that was timed last
     _drafts: int
     _draft_seconds: float
     _draft_layers: float
@@ -73,7 +77,7 @@ class Timing(Struct):
         self._parts, self._reaches, self._experts = costs.parts, costs.reaches, costs.experts
         self._row_of, self._launch = costs.row_of, costs.launch
         self._table = formulas.expert_seconds(costs.experts.transpose(2, 0, 1)[..., None], np.arange(float(_TABLED)))
-        self._drafts = system.drafts
+        self._drafts, self._unslowed = system.drafts, np.zeros(system.model.layers)
         self._draft_seconds, self._draft_layers, self._draft_heads = costs.draft, costs.draft_layers, costs.draft_heads
         self._issue = costs.issue
         alike = (costs.experts == np.roll(costs.experts, 1, axis=1)).all(axis=(0, 2))
@@ -148,33 +152,32 @@ class Timing(Struct):
 
     @compiled
     def time_experts(self, batch: Batch, first: int, last: int) -> None:
-        """Also fill its `loads` and `needed`."""
-        units = batch.loads.shape[1]
-        places = (batch.counts.shape[1] - 1) // units
-        for layer in range(first, last):
-            row, all_needed, seconds = self._row_of[layer], 0, 0.0
-            for unit in range(units):
-                counts = batch.counts[layer, unit * places : (unit + 1) * places]
-                load, needed, most = _measure(counts)
-                batch.loads[layer, unit], all_needed = load, all_needed + int(needed)
-                for gpu in range(unit * self._unit_size, (unit + 1) * self._unit_size):
-                    table = self._table[row, gpu]
-                    if most <= self._linear:
-                        seconds = needed * table[1] + (load - needed) * (table[2] - table[1])
-                    elif not self._as_before[gpu]:
-                        seconds = _sum(table, counts) if most < _TABLED else _sum_long(self._experts[row, gpu], counts)
-                    batch.experts[layer, gpu] = seconds * self.slowdown[gpu] + (self._launch[gpu] if seconds else 0.0)
-            batch.needed[layer] = all_needed
+        """Also fill its `loads`, `needed` and `most`."""
+        places, seconds = (batch.counts.shape[1] - 1) // batch.loads.shape[1], self._unslowed
+        _measure(batch, first, last, places)
+        for gpu in range(np.uint64(len(self.slowdown))):  # an unsigned index needs no check for being negative
+            unit, slowdown, launch = gpu // np.uint64(self._unit_size), self.slowdown[gpu], self._launch[gpu]
+            for layer in range(np.uint64(first), np.uint64(last)):
+                row, needed, most = np.uint64(self._row_of[layer]), batch.needed[layer, unit], batch.most[layer, unit]
+                table = self._table[row, gpu]
+                if most <= self._linear:
+                    seconds[layer] = needed * table[1] + (batch.loads[layer, unit] - needed) * (table[2] - table[1])
+                elif not self._as_before[gpu]:
+                    counts, costs = batch.counts[layer, np.int64(unit) * places :][:places], self._experts[row, gpu]
+                    seconds[layer] = _sum(table, counts) if most < _TABLED else _sum_long(costs, counts)
+                batch.experts[layer, gpu] = seconds[layer] * slowdown + (launch if seconds[layer] else 0.0)
 
 
 @compiled
-def _measure(counts: np.ndarray) -> tuple[np.int32, np.int32, np.int32]:
-    """The sum, the number above zero, and the greatest."""
-    total = needed = most = np.int32(0)
-    for index in range(len(counts)):
-        total, needed = np.int32(total + counts[index]), np.int32(needed + (counts[index] > 0))
-        most = max(most, counts[index])
-    return total, needed, most
+def _measure(batch: Batch, first: int, last: int, places: int) -> None:
+    counts, loads, needs, mosts = batch.counts, batch.loads, batch.needed, batch.most
+    for layer in range(np.uint64(first), np.uint64(last)):
+        for unit in range(np.uint64(loads.shape[1])):
+            load = needed = most = np.int32(0)
+            for place in range(np.uint64(places)):
+                count = counts[layer, unit * np.uint64(places) + place]
+                load, needed, most = np.int32(load + count), np.int32(needed + (count > 0)), max(most, count)
+            loads[layer, unit], needs[layer, unit], mosts[layer, unit] = load, needed, most
 
 
 @reordered

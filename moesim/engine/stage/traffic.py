@@ -177,10 +177,12 @@ class Traffic(Struct):
                 gathered += group_tokens[group] * self._gather[group, link ^ side]
             for layer in range(len(link_bytes)):
                 link_bytes[layer] = (crossings[layer] + gathered) * size
-        seconds, reducing = self.seconds(exchange.link_bytes, self.first, self.last, self._peers), 0.0
-        idle, exposed = exchange.idle[span], exchange.exposed[span]
-        for layer in range(len(idle)):
-            idle[layer] = seconds[layer]
+        idle, exposed, reducing = exchange.idle[span], exchange.exposed[span], 0.0
+        idle[:] = 0
+        if self.dispatches or self.gathers:
+            seconds = self.seconds(exchange.link_bytes, self.first, self.last, self._peers)
+            for layer in range(len(idle)):
+                idle[layer] = seconds[layer]
         if self._group_size > 1 and len(group_tokens):
             reducing = self._all_reduce(group_tokens, self._reduces[side], exchange)
         for layer in range(len(idle)):
@@ -206,7 +208,8 @@ class Traffic(Struct):
         the busiest. Hierarchical dispatch waits for two links in turn.
         """
         count, worst = last - first, self._worst
-        worst[:] = 0
+        for layer in range(count):
+            worst[0, layer] = worst[1, layer] = worst[2, layer] = 0
         for link in self.links:
             wait, handshake = self._latency[link] + hops * self._hop[link], self._handshake[link]
             each_byte = 1 / (self.fabric.capacity[link] * self._peer_share[link])

@@ -4,10 +4,12 @@ The estimate is the slowest unit's expert time plus the busiest port's link time
 16-norm, so that a swap which helps the second slowest counts too.
 """
 
+from functools import partial
 from typing import NamedTuple
 
-import numba
 import numpy as np
+
+from moesim.compiled import allocating
 
 _NORM = 16
 
@@ -41,7 +43,7 @@ def improve(experts: np.ndarray, units: np.ndarray, prices: Prices, zones: np.nd
     _search(experts, units, prices, zones, trials, (busy, visits, company, slow, full))
 
 
-@numba.njit(cache=True)
+@allocating
 def _search(
     experts: np.ndarray, units: np.ndarray, prices: Prices, zones: np.ndarray, trials: np.ndarray, state: tuple
 ) -> None:
@@ -78,7 +80,7 @@ def _search(
                 company[division, zones[division, unit], come] += 1
 
 
-@numba.njit(cache=True, fastmath=True)
+@partial(allocating, fastmath=True)
 def _slowness(busy: np.ndarray, gone: np.ndarray, come: np.ndarray) -> float:
     total = 0.0
     for batch in range(len(busy)):
@@ -86,7 +88,7 @@ def _slowness(busy: np.ndarray, gone: np.ndarray, come: np.ndarray) -> float:
     return total / len(busy)
 
 
-@numba.njit(cache=True)
+@allocating
 def _crossings(visits: np.ndarray, gone: np.ndarray, come: np.ndarray, most: int) -> np.int32:
     total = np.int32(0)  # narrow types let the loop use wide vectors
     for token in range(len(visits)):

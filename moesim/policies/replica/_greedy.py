@@ -1,8 +1,8 @@
 """The greedy choice of the copy whose unit has the least so far, counting tokens or experts."""
 
-import numba
 import numpy as np
 
+from moesim.compiled import allocating
 from moesim.policies.cluster import Placement
 
 
@@ -12,7 +12,7 @@ def to_least_counted(ids: np.ndarray, placement: Placement, layers: np.ndarray, 
     return _choose(np.ascontiguousarray(ids, np.int16), *tables, whole_experts)
 
 
-@numba.njit(cache=True)
+@allocating
 def _choose(
     ids: np.ndarray, replicas: np.ndarray, copies: np.ndarray, units: int, places: int, whole_experts: bool
 ) -> np.ndarray:

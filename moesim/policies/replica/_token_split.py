@@ -1,13 +1,13 @@
 """How many of an expert's tokens each of its copies should run, and then which tokens.
 
 Below `route`, everything is of one layer in one step. `share` `[slots]` is tokens, and `busy` `[units]` is seconds.
-The kernels are in one file because numba's cache does not notice a change in another.
 """
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
+
+from moesim.compiled import allocating
 
 _SWEEPS = 32
 _WORTHWHILE = 0.999  # a move must cut a time to less than this share of it
@@ -31,7 +31,7 @@ class Layer(NamedTuple):
     curves: np.ndarray  # [kinds, tokens + 1] seconds
 
 
-@numba.njit(cache=True)
+@allocating
 def route(
     ids: np.ndarray,
     homes: np.ndarray,
@@ -59,19 +59,19 @@ def route(
             _send(layer, wanted, homes, links, share, seconds, limit, slots[step, index])
 
 
-@numba.njit(cache=True)
+@allocating
 def _extra(layer: Layer, share: np.ndarray, slot: int, tokens: int) -> float:
     """The seconds that more tokens, or fewer, add to a copy's."""
     return layer.curves[layer.kind[slot], share[slot] + tokens] - layer.curves[layer.kind[slot], share[slot]]
 
 
-@numba.njit(cache=True)
+@allocating
 def _give(layer: Layer, share: np.ndarray, busy: np.ndarray, slot: int, tokens: int) -> None:
     busy[layer.unit[slot]] += _extra(layer, share, slot, tokens)
     share[slot] += tokens
 
 
-@numba.njit(cache=True)
+@allocating
 def _share_out(layer: Layer, counts: np.ndarray, share: np.ndarray, busy: np.ndarray) -> None:
     """Give out `counts` `[experts + 1]`: whole experts first, since a second copy costs a second read of weights."""
     movable, found = np.zeros(len(counts), np.int64), 0  # those with the most tokens first
@@ -98,7 +98,7 @@ def _share_out(layer: Layer, counts: np.ndarray, share: np.ndarray, busy: np.nda
             break
 
 
-@numba.njit(cache=True)
+@allocating
 def _relieve_slowest(layer: Layer, share: np.ndarray, busy: np.ndarray) -> bool:
     """Look, breadth first, for a chain of units that each pass one expert on and all end before the slowest did."""
     slowest, places = busy.argmax(), len(share) // len(busy)
@@ -129,7 +129,7 @@ def _relieve_slowest(layer: Layer, share: np.ndarray, busy: np.ndarray) -> bool:
     return False
 
 
-@numba.njit(cache=True)
+@allocating
 def _split(layer: Layer, movable: np.ndarray, share: np.ndarray, busy: np.ndarray) -> bool:
     """Level pairs of units by moving part of an expert's tokens. That pays only where its time follows its tokens."""
     mean, changed = busy.sum() / len(busy), False
@@ -157,7 +157,7 @@ def _split(layer: Layer, movable: np.ndarray, share: np.ndarray, busy: np.ndarra
     return changed
 
 
-@numba.njit(cache=True)
+@allocating
 def _send(
     layer: Layer,
     ids: np.ndarray,

@@ -1,6 +1,6 @@
-import numba
 import numpy as np
 
+from moesim.compiled import allocating
 from moesim.policies.base import Usage
 from moesim.policies.cluster import Placement
 from moesim.policies.replica.base import Replica
@@ -32,7 +32,7 @@ class Lplb(Replica):
         return _choose(np.ascontiguousarray(ids, np.int16), *tables)
 
 
-@numba.njit(cache=True)
+@allocating
 def _choose(ids: np.ndarray, replicas: np.ndarray, copies: np.ndarray, units: int, places: int) -> np.ndarray:
     steps, tokens, layers, top_k = ids.shape
     slots, shares, loads = np.empty(ids.shape, np.int32), np.empty(replicas.shape[1:]), np.empty(units + 1)
@@ -53,7 +53,7 @@ def _choose(ids: np.ndarray, replicas: np.ndarray, copies: np.ndarray, units: in
     return slots
 
 
-@numba.njit(cache=True)
+@allocating
 def _level(shares: np.ndarray, loads: np.ndarray, replicas: np.ndarray, copies: np.ndarray, places: int) -> None:
     """Even out each pair of copies in turn. That minimises the squares of the loads, and so the greatest of them."""
     for _ in range(_SWEEPS):
