@@ -13,7 +13,7 @@ import pandas as pd
 
 from moesim.accuracy.validation.reading import read_measurements
 from moesim.accuracy.validation.servers import Servers
-from moesim.study import nearest
+from moesim.study import known_errors
 
 FEWEST = 5  # rows in a group
 
@@ -21,7 +21,7 @@ FEWEST = 5  # rows in a group
 def errors(path: Path) -> pd.DataFrame:
     servers, predicted = Servers(), pd.read_csv(path)
     systems = [servers.deployment(servers.parse(row))[0] for row in read_measurements(path, {})[1].to_dict("records")]
-    table = pd.DataFrame(map(nearest.Kind.of, systems)).assign(
+    table = pd.DataFrame(map(known_errors.Kind.of, systems)).assign(
         stack=[each.hardware.gpu[0].stack.name for each in systems]
     )
     for name, figure in {"tpot": "ms", "ttft": "ttft_ms"}.items():
@@ -30,6 +30,6 @@ def errors(path: Path) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    groups = pd.concat(errors(Path(name)) for name in sys.argv[1:]).groupby([*nearest.Kind._fields, "stack"])
+    groups = pd.concat(errors(Path(name)) for name in sys.argv[1:]).groupby([*known_errors.Kind._fields, "stack"])
     table = groups.agg(rows=("tpot", "size"), tpot=("tpot", "median"), ttft=("ttft", "median")).round().astype(int)
-    table[table["rows"] >= FEWEST].to_csv(Path(nearest.__file__).with_name(nearest.TABLE))
+    table[table["rows"] >= FEWEST].to_csv(Path(known_errors.__file__).with_name(known_errors.TABLE))

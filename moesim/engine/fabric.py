@@ -98,7 +98,7 @@ class Fabric(Struct):
         """Leave both directions of a link that share of their healthy capacity."""
         self.settle(self.env.now)
         self.capacity[[link, link ^ 1]] = self._healthy[[link, link ^ 1]] * speed
-        self._reckon_again()
+        self._recount()
         self.wake()
 
     def interrupt(self, at: float) -> simpy.Event:
@@ -181,7 +181,7 @@ class Fabric(Struct):
             self._crowded += (self._wanted[link] > full) - (before > full)
 
     @compiled
-    def _reckon_again(self) -> None:
+    def _recount(self) -> None:
         self._wanted[:], self._users[:], self._crowded, self._slowed = 0, 0, 0, True
         for flow in self.flows[: self.busy]:
             flow.alone = self.rate_alone(flow)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from moesim.study.nearest import nearest_errors
+from moesim.study.known_errors import nearest_errors
 from moesim.system.costs import Engine
 from moesim.system.deployment import Pool
 from moesim.system.hardware import Hardware

@@ -48,7 +48,7 @@ class Workers:
     @contextmanager
     def _executor(self, tasks: int, inputs: Inputs) -> Iterator[Executor]:
         if self.scheduler:
-            from moesim.study.cluster import connect
+            from moesim.study.dask_cluster import connect
 
             with connect(self.scheduler, inputs) as executor:
                 yield executor
@@ -77,7 +77,7 @@ def _inputs(files: _Files, remote: bool) -> Inputs:
     digests, places = {path: digest for path, digest, _ in files}, {path: place for path, _, place in files}
     if not remote:
         return Inputs(digests, lambda path, _: places[path])
-    from moesim.study.cluster import local_copy
+    from moesim.study.dask_cluster import local_copy
 
     return Inputs(digests, local_copy)
 

@@ -74,15 +74,7 @@ def _split(system: System, placed: np.ndarray, staging: float, kv_least: float, 
     resident if they fit beside `kv_least`; if not, the KV cache takes `kv_wanted`, up to half of what is free.
     """
     model, budget = system.model, system.budget
-    memory = np.array([float(gpu.memory) for gpu in system.hardware.each_gpu] or [np.inf] * system.gpus)
-    capacity = memory - system.costs.reserve
-    if budget.gpu is not None:
-        if budget.gpu > memory.min():
-            raise Infeasible(
-                f"budget.gpu is {format_size(budget.gpu)}, but the GPU has {format_size(memory.min())}. "
-                "Lower the budget or name a larger GPU."
-            )
-        capacity = np.minimum(capacity, budget.gpu)
+    memory, capacity = _capacity(system)
     shared = model.shared_bytes_each(system.parallel.attention) + _draft_bytes(system)
     free = capacity - shared - staging
     if free.min() < 0:
@@ -114,6 +106,19 @@ def _split(system: System, placed: np.ndarray, staging: float, kv_least: float, 
     if system.serving.headroom and budget.kv is budget.gpu is None and (experts == placed).all():
         kv = np.maximum(kv - system.serving.headroom * memory, np.maximum(kv / 4, kv_least))
     return Ledger(capacity, shared, staging, placed, experts, kv)
+
+
+def _capacity(system: System) -> tuple[np.ndarray, np.ndarray]:
+    """`[gpus]`: their memory, and the part of it that weights and the KV cache may use."""
+    memory = np.array([float(gpu.memory) for gpu in system.hardware.each_gpu] or [np.inf] * system.gpus)
+    if (budget := system.budget.gpu) is None:
+        return memory, memory - system.costs.reserve
+    if budget > memory.min():
+        raise Infeasible(
+            f"budget.gpu is {format_size(budget)}, but the GPU has {format_size(memory.min())}. "
+            "Lower the budget or name a larger GPU."
+        )
+    return memory, np.minimum(memory - system.costs.reserve, budget)
 
 
 def _draft_bytes(system: System) -> float:

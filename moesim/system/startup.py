@@ -14,7 +14,7 @@ ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 def obstacles(system: System, redundant: Sequence[int | None], engine: str = "") -> list[str]:
-    """Sentences about `engine`, by default the system's.
+    """A sentence for each reason why `engine`, by default the system's, would not start.
 
     Each pool has that many `redundant` experts; or None, if the engine lays its experts out itself.
     """

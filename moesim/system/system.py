@@ -86,7 +86,7 @@ class System:
 
     @property
     def repeats(self) -> float:
-        """The real layers that each of its own stands for."""
+        """The real layers that each of its own stands for. Only a shortened system, for planning, has more."""
         return 1.0
 
     @cached_property

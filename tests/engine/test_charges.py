@@ -8,7 +8,7 @@ from simulating import figures, job, tokens
 
 from moesim.engine.assembly.gpus import forecast_bytes
 from moesim.errors import Infeasible
-from moesim.policies import Cache, Usage, base
+from moesim.policies import Cache, Usage, registry
 from moesim.scenario import load_scenario
 
 GRANITE = Path(__file__).parents[2] / "traces" / "granite-chat.safetensors"
@@ -17,7 +17,7 @@ GRANITE = Path(__file__).parents[2] / "traces" / "granite-chat.safetensors"
 @pytest.fixture
 def using(monkeypatch):
     def choose(kind, parent, usage):
-        monkeypatch.setitem(base._registry, kind, dict(base._registry[kind]))
+        monkeypatch.setitem(registry._registry, kind, dict(registry._registry[kind]))
         type("Using", (parent,), {"name": "using", "usage": lambda _: usage})
         return {kind: "using"}
 

@@ -11,7 +11,7 @@ from moesim.accuracy.execution.device import Device
 from moesim.engine.gpu import Gpu
 from moesim.engine.metrics.timeline import DEMAND
 
-_NOBODY = -1
+_NO_LENDER = -1
 
 
 class CopyThread:
@@ -19,11 +19,11 @@ class CopyThread:
 
     def __init__(self, gpu: Gpu, device: Device, lock: threading.Condition, clock: Callable[[], float]) -> None:
         self.gpu, self.device, self.lock, self.clock = gpu, device, lock, clock
-        self._owners = np.full(gpu.world.slots, _NOBODY)  # [slots] keys
+        self._owners = np.full(gpu.world.slots, _NO_LENDER)  # [slots] keys
         self._slot_of: dict[int, int] = {}
         self._ready: deque[int] = deque()  # the slots of this layer's experts that have landed and have yet to run
         self._tokens: dict[int, int] = {}  # of each of those
-        self._filling = _NOBODY  # the slot of the copy in flight
+        self._filling = _NO_LENDER  # the slot of the copy in flight
         self._stopped = False
         self._failure: BaseException | None = None
         for key in np.flatnonzero(gpu.cache.held).tolist():
@@ -69,13 +69,13 @@ class CopyThread:
     def _give_slot(self, key: int) -> int:
         """To a key that the cache has just made room for."""
         owners = self._owners
-        owners[owners == key] = _NOBODY
-        slot = self._slot_of[key] = int(np.flatnonzero((owners == _NOBODY) | (self.gpu.cache.held[owners] == 0))[0])
+        owners[owners == key] = _NO_LENDER
+        slot = self._slot_of[key] = int(np.flatnonzero((owners == _NO_LENDER) | (self.gpu.cache.held[owners] == 0))[0])
         owners[slot] = key
         return slot
 
     def _has_work(self) -> bool:
-        return self._stopped or self.gpu.copier.flow.under_way or self.gpu.copier.can_carry_on()
+        return self._stopped or self.gpu.copier.flow.under_way or self.gpu.copier.can_prefetch()
 
     def _work(self) -> None:
         engine = self.gpu.copier
@@ -87,7 +87,7 @@ class CopyThread:
                         self._copy()
                     else:
                         engine.free_at = self.clock()
-                        engine.carry_on()
+                        engine.prefetch_next()
             except BaseException as error:
                 self._failure = error
                 self.lock.notify()
@@ -101,7 +101,7 @@ class CopyThread:
         self.lock.wait_for(lambda: self._stopped or slot not in self._ready)
         with released(self.lock):
             self.device.copy(key, slot, part, parts)
-        self._filling = _NOBODY
+        self._filling = _NO_LENDER
         if self._stopped:
             return
         if demanded or (key == self.gpu.late and part == parts - 1):
@@ -112,7 +112,7 @@ class CopyThread:
 
     def _check_slots(self) -> None:
         for key in np.flatnonzero(self.gpu.cache.held).tolist():
-            if key != self.gpu.copier.flying and not self.device.holds(self._slot_of[key], key):
+            if key != self.gpu.copier.prefetching and not self.device.holds(self._slot_of[key], key):
                 raise RuntimeError(f"Slot {self._slot_of[key]} should hold expert {key}, and does not.")
 
 

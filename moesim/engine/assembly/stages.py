@@ -16,7 +16,7 @@ from moesim.engine.metrics.timeline import Timeline
 from moesim.engine.server.scheduler import Scheduler
 from moesim.engine.stage import Stage
 from moesim.engine.stage.counting import TokenCounter
-from moesim.engine.stage.placement import place, placed_bytes, without_twins
+from moesim.engine.stage.placement import place, placed_bytes, without_duplicates
 from moesim.engine.stage.rerouting import Rerouter
 from moesim.engine.stage.step_plan import StepPlan
 from moesim.engine.stage.timing import Timing
@@ -82,7 +82,7 @@ class StageBuilder:
     def _offloading_gpus(self, common: StageWide, scheduler: Scheduler) -> list[Gpu]:
         if self.placer.evens_out:
             raise Infeasible(f"placement `{self.placer.name}` is a bound only if all experts fit. Raise the budget.")
-        self.placement = without_twins(self.placement)
+        self.placement = without_duplicates(self.placement)
         gpus = offloading_gpus(common, self.job.choices, self.replica.owners(self.placement), self.ledger)
         if self.job.profile:
             warm(gpus, self.job.profile, scheduler, common.step, self.job.system)

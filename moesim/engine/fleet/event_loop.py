@@ -71,5 +71,5 @@ class EventLoop(Struct):
                 fabric.tick()
             else:
                 fabric.now = max(fabric.now, due)
-                self.servers[first].go_on(due, min(until, idle_since))
+                self.servers[first].run_due(due, min(until, idle_since))
         return False

@@ -13,8 +13,8 @@ from moesim.system.system import System
 from moesim.units import format_seconds
 
 
-def inflict(server: Server, fleet: list[Server], system: System, faults: list[Fault]) -> Process:
-    """A process that applies those of `faults` that hit a server, each between two steps, and crosses them off."""
+def apply_faults(server: Server, fleet: list[Server], system: System, faults: list[Fault]) -> Process:
+    """A process that applies those of `faults` that hit a server, each between two steps, and removes them."""
     env, hits = server.env, [(fault, _hit(system, fault)) for fault in faults]
     for fault, hit in hits:
         for stage in (stage for stage in server.stages if hit[stage.site.gpus].any()):
@@ -63,7 +63,7 @@ def _apply(fault: Fault, system: System, server: Server, stage: Stage, hit: np.n
     else:
         yield from _fail(server, fault, failed)
     for gpu in stage.gpus if server.works else ():
-        gpu.copier.survey(stage.alive)
+        gpu.copier.lay_routes(stage.alive)
 
 
 def _fail(server: Server, fault: Fault, failed: np.ndarray) -> Process:
@@ -71,18 +71,18 @@ def _fail(server: Server, fault: Fault, failed: np.ndarray) -> Process:
     stage.lose(failed)
     for group in np.flatnonzero(~stage.alive[:: system.parallel.attention]).tolist():
         server.scheduler.lose(group)
-    server.forget_the_future()
+    server.rehearse_again()
     living_units = stage.alive[:: system.parallel.experts]
     placement = Placement(np.where(living_units[:, None], stage.plan.placement.slots, EMPTY), system.model.experts)
     if fault.recovery != "reload" and (placement.slots == EMPTY).all():
         raise Infeasible(f"The fault at {format_seconds(fault.at)} leaves no expert. Use `recovery: reload`.")
-    placement, added = _rehome(system, placement, living_units) if fault.recovery == "reload" else (placement, [])
+    placement, added = _reassign(system, placement, living_units) if fault.recovery == "reload" else (placement, [])
     stage.move_to(placement)
     if added and not stage.gpus:
         yield from _reload(server, added)
 
 
-def _rehome(system: System, placement: Placement, alive: np.ndarray) -> tuple[Placement, list[tuple[int, int]]]:
+def _reassign(system: System, placement: Placement, alive: np.ndarray) -> tuple[Placement, list[tuple[int, int]]]:
     """Give each expert that has no copy to the living unit with the fewest. Also return each layer and unit used."""
     lost = np.argwhere(placement.copies[:, :-1] == 0).tolist()
     held = [[[expert for expert in unit if expert != EMPTY] for unit in layer] for layer in placement.slots.tolist()]

@@ -11,7 +11,7 @@ from moesim.engine.assembly.servers import ServerBuilder
 from moesim.engine.assembly.stages import FleetWide
 from moesim.engine.fabric import Fabric
 from moesim.engine.fleet.event_loop import EventLoop
-from moesim.engine.fleet.faults import check_faults, inflict
+from moesim.engine.fleet.faults import apply_faults, check_faults
 from moesim.engine.fleet.front_end import FrontEnd
 from moesim.engine.fleet.rebalancing import rebalance
 from moesim.engine.job import Job
@@ -24,7 +24,7 @@ from moesim.engine.stage.rerouting import Rerouter
 from moesim.errors import Infeasible
 from moesim.system.servers import sites_of
 
-_SETTLED = 0.8  # a loop is, if at least this share of those that began in decode would be there for good
+_SETTLED = 0.8  # a run begins again if its prefill servers keep up with under this share of the decoding requests
 
 
 class _Environment(simpy.Environment):
@@ -73,7 +73,7 @@ class Fleet:
         self.faults = sorted(system.faults, key=lambda fault: fault.at)  # those still to come
         check_faults(self.servers, system)
         for server in self.servers:
-            self.env.process(inflict(server, self.servers, system, self.faults))
+            self.env.process(apply_faults(server, self.servers, system, self.faults))
             if system.rebalance and server.stage.system.units > 1:
                 self.env.process(rebalance(server, job.trace, job.profile, system.rebalance))
         self._leader = next(server for server in self.servers if not server.scheduler.hands_over)
@@ -139,7 +139,7 @@ class Fleet:
             server.scheduler.preempted = 0
             for stage in server.stages:
                 if not stage.busy:
-                    stage.rest(now)
+                    stage.idle_until(now)
                 stage.counters.restart(now)
 
     def _why_stuck(self) -> str:

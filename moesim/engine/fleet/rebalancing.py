@@ -3,7 +3,7 @@
 import numpy as np
 
 from moesim.engine.server import Process, Server
-from moesim.engine.stage.placement import place, placed_bytes, without_twins
+from moesim.engine.stage.placement import place, placed_bytes, without_duplicates
 from moesim.errors import InputError
 from moesim.policies.drift import FEWEST_REQUESTS, by_request, has_changed
 from moesim.policies.history import History
@@ -29,7 +29,7 @@ def rebalance(server: Server, trace: Trace, profile: History, when: Rebalance) -
             continue
         target = place(placer, recent)
         if stage.gpus:
-            stage.move_to(without_twins(target))
+            stage.move_to(without_duplicates(target))
             continue
         more = placed_bytes(stage.system, target) > placed_bytes(stage.system, stage.plan.placement)
         if more.any() or target.places != stage.plan.placement.places:

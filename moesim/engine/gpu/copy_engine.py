@@ -14,7 +14,7 @@ from moesim.policies.keys import NO_KEY
 
 
 class CopyEngine(Struct):
-    """Prefetches run behind the layers' backs, from one router's `queue` until the next router fires."""
+    """Prefetches run in the background, from one router's `queue` until the next router fires."""
 
     gpu: int
     cache: ExpertCache
@@ -25,7 +25,7 @@ class CopyEngine(Struct):
     latency: float
     bandwidth: float  # of its route, healthy and idle
     chunks: int  # of a prefetch
-    find_way: Hook  # if it has several, this gives each copy its own, and answers 1 if that is not from the host
+    choose_route: Hook  # if it has several, this picks each copy's, and answers 1 if that is not from the host
 
     key: int  # of the copy or chunk that is in flight, or was last
     why: int  # its kind of span
@@ -33,24 +33,24 @@ class CopyEngine(Struct):
     started: float
     free_at: float  # its end; until that is known, what it would be on idle links
 
-    flying: int  # the prefetch that has started and has not landed, or NO_KEY
+    prefetching: int  # the prefetch that has started and has not landed, or NO_KEY
     chunks_left: int  # of it, still to start
-    held_back: bool
-    gives_way: int  # GPUs that are waiting for demand loads over links that it shares with them
+    held_back: bool  # from a router's firing until its `queue`
+    gives_way: int  # the GPUs that wait for demand loads over links that it shares. It prefetches only if none does
     _wanted: int  # the queue is that many of the first of `cache.protected`; the running layer's experts follow
-    _tried: int
+    _tried: int  # of the queue
     _running_until: float
 
     def __init__(self, gpu: int, cache: ExpertCache, host: Host, route: list[int], chunks: int, lands: Hook) -> None:
         self.gpu, self.cache, self.host, self.fabric, self.counters = gpu, cache, host, host.fabric, host.counters
-        self.flow, self.chunks, self.flying = self.fabric.open(dict.fromkeys(route, 1.0), lands), chunks, NO_KEY
+        self.flow, self.chunks, self.prefetching = self.fabric.open(dict.fromkeys(route, 1.0), lands), chunks, NO_KEY
         self.latency, self.bandwidth = self.fabric.on_idle_links(route)
-        self.find_way = Hook()
-        self.survey: Callable[[np.ndarray], None] = lambda alive: None  # after a fault
+        self.choose_route = Hook()
+        self.lay_routes: Callable[[np.ndarray], None] = lambda alive: None  # after a fault
 
     def count_bytes(self, link_bytes: np.ndarray) -> None:
         """Add what it has put on each link to the counters' `moved`, less a prefetch that outlives the run."""
-        flow, sent = self.flow, 0 if self.find_way.given else self.counters.fetched_bytes[self.gpu]
+        flow, sent = self.flow, 0 if self.choose_route.given else self.counters.fetched_bytes[self.gpu]
         links, unlanded = flow.links[: flow.width].astype(int), self.size * flow.under_way
         change = (sent - min(unlanded, self.counters.fetched_bytes[self.gpu])) * flow.shares[: flow.width]
         link_bytes[links] += change
@@ -59,7 +59,7 @@ class CopyEngine(Struct):
     def send(self, key: int, size: int, asked: float, at: float, why: int) -> None:
         """Start a copy, or a chunk of one, no sooner than `at`."""
         self.key, self.why, self.size, self.started = key, why, size, at
-        if not (self.find_way.given and self.find_way.run()):
+        if not (self.choose_route.given and self.choose_route.run()):
             self.started = self.host.stage(key, asked, self.started, size / self.bandwidth)
         self.counters.fetched_bytes[self.gpu] += size
         begins = self.started + self.latency
@@ -69,16 +69,16 @@ class CopyEngine(Struct):
     @compiled
     def send_chunk(self, why: int) -> None:
         """The next of the prefetch in flight. Its chunks sum to its size exactly."""
-        size, left = self.cache.sizes[self.flying], self.chunks_left
+        size, left = self.cache.sizes[self.prefetching], self.chunks_left
         self.chunks_left = left - 1
         size = size * left // self.chunks - size * (left - 1) // self.chunks
-        self.send(self.flying, size, self.free_at, self.free_at, why)
+        self.send(self.prefetching, size, self.free_at, self.free_at, why)
 
     @compiled
     def landed(self) -> None:
         self.free_at = self.flow.ends
         if not self.chunks_left:
-            self.flying = NO_KEY
+            self.prefetching = NO_KEY
 
     @compiled
     def queue(self, keys: np.ndarray, running: np.ndarray, running_until: float) -> None:
@@ -95,12 +95,12 @@ class CopyEngine(Struct):
             protected.add(key)
 
     @compiled
-    def can_carry_on(self) -> bool:
+    def can_prefetch(self) -> bool:
         waits = self.held_back or self.gives_way > 0 or self.flow.under_way
         return not waits and (self.chunks_left > 0 or self._tried < self._wanted)
 
     @compiled
-    def carry_on(self) -> None:
+    def prefetch_next(self) -> None:
         """Start the next chunk, or the next prefetch that finds a slot."""
         cache = self.cache
         if not self.chunks_left and self.free_at >= self._running_until - INSTANT:
@@ -111,18 +111,18 @@ class CopyEngine(Struct):
             self._tried += 1
             if not cache.held[key] and cache.claim(key, key // cache.experts):
                 cache.speculative.add(key)
-                self.flying, self.chunks_left = key, self.chunks
+                self.prefetching, self.chunks_left = key, self.chunks
         if self.chunks_left:
             self.send_chunk(PREFETCH)
 
     @compiled
-    def judge(self, layer: int) -> int:
+    def count_prefetches(self, layer: int) -> int:
         """Count the prefetches that were meant for a layer, whose experts are now those protected.
 
         Return the needed one that is still in flight, or NO_KEY.
         """
         cache, counters, speculative = self.cache, self.counters, self.cache.speculative
-        late = self.flying if self.flying != NO_KEY and cache.protected.has[self.flying] else NO_KEY
+        late = self.prefetching if self.prefetching != NO_KEY and cache.protected.has[self.prefetching] else NO_KEY
         if late != NO_KEY and not speculative.has[late] and counters.prefetch_wasted:  # a whole step late, not wrong
             counters.prefetch_wasted -= 1
             speculative.add(late)
@@ -137,7 +137,7 @@ class CopyEngine(Struct):
                 counters.prefetch_useful += 1
             else:
                 counters.prefetch_wasted += 1
-                if key == self.flying and self.chunks_left:  # cancelled at the end of its present chunk
+                if key == self.prefetching and self.chunks_left:  # cancelled at the end of its present chunk
                     cache.release(key, cache.pool_of[layer])
-                    self.flying, self.chunks_left = NO_KEY, 0
+                    self.prefetching, self.chunks_left = NO_KEY, 0
         return late

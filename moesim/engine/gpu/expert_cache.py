@@ -101,12 +101,12 @@ class ExpertCache(Struct):
         self.used_bytes -= self.sizes[key]
 
     @compiled
-    def drop_used(self, flying: int) -> None:
+    def drop_used(self, prefetching: int) -> None:
         """Empty the slots of all but pinned experts, the copy in flight and prefetches that await their layer."""
         for index, pool in enumerate(self.pools):
             key = pool.after[pool.head]
             while key != pool.head:
-                if key != flying and not self.speculative.has[key]:
+                if key != prefetching and not self.speculative.has[key]:
                     self.release(key, index)
                 key = pool.after[key]
 

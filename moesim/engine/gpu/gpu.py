@@ -45,7 +45,7 @@ class Gpu(Struct):
     launch: float
     turns: Turns
     take_turn: Hook  # `fire`
-    on_demand: Hook  # is told when `fetching` changes
+    on_demand: Hook  # called when `fetching` changes
     counters: Counters
     timeline: Timeline
     _observers: list[Hook]
@@ -86,12 +86,8 @@ class Gpu(Struct):
     ) -> None:
         (self.prefetch, self.miss), world = policies, cache.world
         self.number, self.cache, self.fired, self.host, self.world = number, cache, fired, host, world
-        self.policies, self.turns, self.counters, self.timeline = (
-            (cache.policy, *policies),
-            turns,
-            host.counters,
-            timeline,
-        )
+        self.policies, self.turns = (cache.policy, *policies), turns
+        self.counters, self.timeline = host.counters, timeline
         self.copier = CopyEngine(number, cache, host, route, self.prefetch.chunks, Hook(self.copied))
         self._observers = [hook for policy in self.policies if (hook := policy.observe_hook(fired)).given]
         self._predict, self._on_cpu = self.prefetch.predict_hook(fired), self.miss.on_cpu_hook(fired)
@@ -118,7 +114,7 @@ class Gpu(Struct):
             copier.free_at = max(copier.free_at, now)
         self.fetching, self.fetched, self.paused_chunks = fired.absent > 0, 0, 0
         if not self.fetching:
-            self._leave_gpu()
+            self._all_experts_started()
             return
         if self.on_demand.given:
             self.on_demand.run()
@@ -146,21 +142,21 @@ class Gpu(Struct):
             self._end()
 
     @compiled
-    def drop_unkept(self) -> None:
+    def drop_unretained(self) -> None:
         """A cache that retains nothing loses the last layer's experts before anything looks at it again."""
         if not self.cache.retains:
-            self.cache.drop_used(self.copier.flying)
+            self.cache.drop_used(self.copier.prefetching)
 
     @compiled
     def _tell_policies(self) -> None:
         cache, copier, fired = self.cache, self.copier, self.fired
         copier.held_back, self.late = True, NO_KEY
-        self.drop_unkept()
+        self.drop_unretained()
         cache.protected.keep_first(0)
         for key in fired.needed[: fired.count]:
             cache.protected.add(key)
         if self._predict.given:
-            self.late = copier.judge(fired.layer)
+            self.late = copier.count_prefetches(fired.layer)
         for observer in self._observers:
             observer.call(fired)
 
@@ -212,8 +208,8 @@ class Gpu(Struct):
         """Demand loads are waiting. A prefetch that is not one of them stops after its present chunk."""
         copier, missing = self.copier, self.fired.missing
         if self.late == NO_KEY and copier.chunks_left:
-            self.paused, self.paused_chunks = copier.flying, copier.chunks_left
-            copier.flying, copier.chunks_left = NO_KEY, 0
+            self.paused, self.paused_chunks = copier.prefetching, copier.chunks_left
+            copier.prefetching, copier.chunks_left = NO_KEY, 0
         # Two copies overlap with their runs, so they need two slots.
         self._recycles = self.cache.recycles and self.fired.absent > 2
         for index in range(1, self.fired.choices if len(self._remoteness) else 0):
@@ -235,11 +231,11 @@ class Gpu(Struct):
             self.late = NO_KEY
         if self.fetched == fired.choices:
             if self.paused_chunks and cache.held[self.paused]:
-                copier.flying, copier.chunks_left = self.paused, self.paused_chunks
+                copier.prefetching, copier.chunks_left = self.paused, self.paused_chunks
             self.fetching = False
             if self.on_demand.given:
                 self.on_demand.run()
-            self._leave_gpu()
+            self._all_experts_started()
             return
         key, at = fired.missing[self.fetched], copier.free_at
         size = self.coarse[key - fired.layer * cache.experts]
@@ -272,7 +268,7 @@ class Gpu(Struct):
         self.timeline.add(self.number, EXPERT, key, start, self._done)
 
     @compiled
-    def _leave_gpu(self) -> None:
+    def _all_experts_started(self) -> None:
         """The GPU has been given all its experts, so the copy engine is the prefetcher's."""
         fired, copier = self.fired, self.copier
         if self._predict.given:
@@ -287,7 +283,7 @@ class Gpu(Struct):
 
     @compiled
     def _ask_to_prefetch(self) -> None:
-        if self.copier.can_carry_on():
+        if self.copier.can_prefetch():
             self.turns.idle_since = min(self.turns.idle_since, self.copier.free_at)
 
     @compiled

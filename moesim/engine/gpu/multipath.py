@@ -10,7 +10,7 @@ from moesim.policies.keys import PINNED
 from moesim.system.topology import Topology
 
 _BUFFERS, _BUFFER_BYTES = 2, 2**20  # on a relay, for each GPU that it serves: one fills while the other is sent on
-_NOBODY = -1
+_NO_LENDER = -1
 
 
 def relays(topology: Topology, gpu: int) -> list[int]:
@@ -81,12 +81,12 @@ class Paths(Struct):
     ) -> None:
         self.gpu, self.neighbours, self.topology, self._borrowed = gpu, neighbours, topology, borrowed
         self._relayed, copier, flow = relayed, gpu.copier, gpu.copier.flow
-        self.survey(np.ones(len(topology.node), bool))
+        self.lay_routes(np.ones(len(topology.node), bool))
         flow.links, flow.shares = (np.resize(each, len(topology.kinds)) for each in (flow.links, flow.shares))
-        copier.find_way, copier.survey = Hook(self.choose), self.survey
+        copier.choose_route, copier.lay_routes = Hook(self.choose), self.lay_routes
         gpu.on_demand = Hook(self.give_way if relayed else None)
 
-    def survey(self, alive: np.ndarray) -> None:
+    def lay_routes(self, alive: np.ndarray) -> None:
         """Lay the routes over the links as fast as they are now."""
         topology, number, capacity = self.topology, self.gpu.number, self.gpu.copier.fabric.capacity
         rates = stripes(topology, number, capacity, alive | (np.arange(len(alive)) == number))
@@ -106,7 +106,7 @@ class Paths(Struct):
     @compiled
     def choose(self) -> int:
         """Shape the flow of the copy that is about to start. Return 1 if it does not come from the host."""
-        copier, lender = self.gpu.copier, _NOBODY
+        copier, lender = self.gpu.copier, _NO_LENDER
         key, size, best = copier.key, copier.size, self._direct
         if self._striped.seconds(size) < best.seconds(size):
             best = self._striped
@@ -122,7 +122,7 @@ class Paths(Struct):
         for index, link in enumerate(best.links):
             copier.flow.links[index], copier.flow.shares[index] = link, best.shares[index]
             copier.counters.moved[link] += size * best.shares[index]
-        return lender != _NOBODY
+        return lender != _NO_LENDER
 
     @compiled
     def give_way(self) -> None:
@@ -131,7 +131,7 @@ class Paths(Struct):
         for peer in self.neighbours:
             copier = peer.copier
             copier.gives_way += change
-            if not copier.gives_way and copier.can_carry_on():
+            if not copier.gives_way and copier.can_prefetch():
                 copier.free_at = max(copier.free_at, gpu.copier.free_at)
                 gpu.turns.idle_since = min(gpu.turns.idle_since, copier.free_at)
 
@@ -140,14 +140,14 @@ class Paths(Struct):
 def _can_lend(peer: Gpu, key: int) -> bool:
     """Whether a key that has a slot there is whole, and is meant to stay."""
     copier = peer.copier
-    arriving = key == copier.flying or (copier.flow.under_way and key == copier.key)
+    arriving = key == copier.prefetching or (copier.flow.under_way and key == copier.key)
     arriving |= peer.fetching and peer.paused_chunks > 0 and key == peer.paused
     return not arriving and (peer.cache.retains or peer.cache.held[key] == PINNED)
 
 
 def connect(gpus: Sequence[Gpu], topology: Topology) -> None:
     """Open the other ways to each of `gpus` that has a neighbour."""
-    borrowed, relayed = np.full((len(topology.node), 2), _NOBODY), relay_bytes(topology) > 0
+    borrowed, relayed = np.full((len(topology.node), 2), _NO_LENDER), relay_bytes(topology) > 0
     for gpu in gpus if topology.hardware.gpus > 1 and not topology.hardware.unified else ():
         near = set(relays(topology, gpu.number))
         Paths(gpu, [peer for peer in gpus if peer.number in near], topology, borrowed, relayed)

@@ -11,7 +11,7 @@ from moesim.system.deployment import Slo
 
 
 def latencies(progress: Progress, job: Job, stages: list[Stage], total: float) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Some figures, and some arrays."""
+    """The columns and the arrays of an Outcome that are about latency."""
     start = stages[0].counters.start
     requests, tokens = progress.requests, slice(progress.tokens)
     tpot, owners = progress.token_seconds[tokens], requests.number.astype(np.int32)[progress.token_requests[tokens]]

@@ -77,5 +77,5 @@ def _on_workload(job: Job, servers: list[Server]) -> Iterator[str]:
     unhurried = 3 * np.min(ends - progress.arrived_at) + 2 * np.percentile(ends - progress.first_token_at, 90)
     if ends.max() > 1.5 * span + unhurried:
         yield "Requests arrived faster than they were served, so TTFT is mostly the wait in a growing queue."
-    elif any(server.overload.rate and server.overload.doubtful for server in servers):
+    elif any(server.overload.rate and server.overload.was_long for server in servers):
         yield "A long queue formed, so the rate may be unsustainable. Raise `workload.requests` to tell."

@@ -60,7 +60,7 @@ class KvCache(Struct):
     @compiled
     def release(self, request: int, group: int) -> None:
         self._holders[group] -= 1
-        any_left = self._holders[group] > 0  # else rounding would leave a crumb
+        any_left = self._holders[group] > 0  # else rounding would leave a remainder
         self._growing[group] = (self._growing[group] - self.growth[request]) * any_left
         self.used[group], self.held[request] = (self.used[group] - self.held[request]) * any_left, 0.0
 

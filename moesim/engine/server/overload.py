@@ -16,9 +16,9 @@ _DEVIATIONS = 4.5  # chance goes further about once in 10⁴ runs, even at exact
 
 class Overload(Struct):
     rate: float  # zero if there is none to judge
-    doubtful: bool  # the queue was long, but chance could have made it
+    was_long: bool  # the queue, though no longer than chance could have made it
     scheduler: Scheduler
-    _chance: float  # times √n: how far n requests stray from their mean work
+    _noise: float  # times √n: how far n requests stray from their mean work
     _now: float
     _arrived: int
     _left: int
@@ -29,7 +29,7 @@ class Overload(Struct):
         self.rate, self._refuse_queue = (arrivals and arrivals.rate) or 0, Hook(self._describe_queue)
         lengths = (scheduler.requests.prompt, scheduler.requests.decode)
         variation = max((each.var() / each.mean() ** 2 for each in lengths if each.any()), default=0.0)
-        self._chance = _DEVIATIONS * sqrt(1 + variation)
+        self._noise = _DEVIATIONS * sqrt(1 + variation)
 
     @compiled
     def check_queue(self, now: float, arrived: int) -> None:
@@ -39,8 +39,8 @@ class Overload(Struct):
         """
         scheduler = self.scheduler
         left = scheduler.waiting + scheduler.prefilling - (scheduler.arrived - arrived)
-        excess = (left - len(scheduler.places)) / (self._chance * sqrt(max(arrived, 1)))
-        self.doubtful |= excess > 0.4
+        excess = (left - len(scheduler.places)) / (self._noise * sqrt(max(arrived, 1)))
+        self.was_long |= excess > 0.4
         if excess > 1:
             self._now, self._arrived, self._left = now, arrived, left
             self._refuse_queue.run()
@@ -54,7 +54,7 @@ class Overload(Struct):
         fit = kv.room / held if held else np.inf
         places = min(np.minimum(scheduler.places, fit).sum(), scheduler.workload.concurrency or np.inf)
         needed = self.rate * scheduler.arrived / len(seconds) * seconds.mean()
-        if needed > places * (1 + self._chance / sqrt(scheduler.arrived)):
+        if needed > places * (1 + self._noise / sqrt(scheduler.arrived)):
             self._refuse(f"that takes {needed:,.0f} requests running together, and there is room for {places:,.0f}")
 
     def _describe_queue(self) -> NoReturn:

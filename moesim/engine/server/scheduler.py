@@ -201,10 +201,10 @@ class Scheduler(Struct):
         self._sent[request] += yields
         rows, first = step.add(request, size), self._decode_first[request]
         in_prompt, output = min(max(prompt - position, 0), yields), max(self.length[request] - prompt, 2 * size)
-        _go_round(self._prompt_rows, self._prompt_first[request] + position, rows[:in_prompt])
-        _go_round(self._decode_rows, first + position + in_prompt - prompt, rows[in_prompt:yields])
+        _wrap_copy(self._prompt_rows, self._prompt_first[request] + position, rows[:in_prompt])
+        _wrap_copy(self._decode_rows, first + position + in_prompt - prompt, rows[in_prompt:yields])
         if yields < size:
-            _go_round(self._decode_rows, first + (position + yields - prompt + output // 2) % output, rows[yields:])
+            _wrap_copy(self._decode_rows, first + (position + yields - prompt + output // 2) % output, rows[yields:])
 
     @compiled
     def advance(self, step: Step) -> None:
@@ -229,7 +229,7 @@ class Scheduler(Struct):
     def _queued(self) -> np.ndarray:
         return self._waiting.take(self._first_waiting + np.arange(self.waiting), mode="wrap")
 
-    def turn_away(self) -> list[int]:
+    def empty_queue(self) -> list[int]:
         """Empty the queue."""
         requests, self.waiting = self._queued().tolist(), 0
         return requests
@@ -281,7 +281,7 @@ class Scheduler(Struct):
 
 
 @compiled
-def _go_round(source: np.ndarray, first: int, rows: np.ndarray) -> None:
+def _wrap_copy(source: np.ndarray, first: int, rows: np.ndarray) -> None:
     at = first % len(source) if len(rows) else 0
     for index in range(len(rows)):
         rows[index], at = source[at], at + 1 if at + 1 < len(source) else 0

@@ -37,14 +37,14 @@ class Server(Struct):
     steps: int  # that have ended
     idle_since: float  # one of its copy engines has had a prefetch to start since then; or infinity
     _begins: float  # when it next tries to begin a step
-    _turn: int
+    _due_stage: int  # or _BEGIN
     _until: float  # when another of its stages is due
     _under_way: int  # steps
-    _pause_at: int
+    _pause_at: int  # a process waits for a pause after that many steps
     _paused: bool
     _arrivals: Floats  # [requests], if all are its own and come by the clock
     _seen: int  # requests that had arrived when the last step began
-    _foreseen: bool
+    _foreseen: bool  # the last rehearsal still holds
     _hold_back: Hook
     _rehearse: Hook
     _on_pause: Hook
@@ -63,13 +63,8 @@ class Server(Struct):
         alone: bool,
     ) -> None:
         """A server that is `alone` takes all requests as they come. Others `receive` theirs."""
-        self.site, self.scheduler, self.stages, self.progress, self.prefixes = (
-            site,
-            scheduler,
-            stages,
-            progress,
-            prefixes,
-        )
+        self.site, self.scheduler, self.stages = site, scheduler, stages
+        self.progress, self.prefixes = progress, prefixes
         self.stage = stage = stages[0]  # most servers have no other
         self.env, self.fabric, self.counters = stage.fabric.env, stage.fabric, stage.counters
         self.overload, self._pause_at = Overload(scheduler), _NEVER
@@ -80,7 +75,10 @@ class Server(Struct):
         self._hold_back = Hook(Batcher(batching, scheduler, stage).decide if batching.holds_back else None)
         foresees = len(stage.future.next_use)
         self._rehearse = Hook(partial(rehearse, stage.future, scheduler, stage.plan.step) if foresees else None)
-        self._on_pause, self._on_leaving = Hook(self._pause), Hook(self._see_off if prefixes or not alone else None)
+        self._on_pause, self._on_leaving = (
+            Hook(self._pause),
+            Hook(self._report_departures if prefixes or not alone else None),
+        )
         scheduler.fetch = Hook(self._fetch if prefixes or site.pool.role == "decode" else None)
         scheduler.forget = prefixes.leave if prefixes else None
         self._recent = np.zeros(_RECENT_TOKENS if stage.system.rebalance else 0)
@@ -88,135 +86,26 @@ class Server(Struct):
         self._holds: list[simpy.Event] = []
         self._incoming: dict[int, Callable[[], Process]] = {}
 
-    def receive(self, request: int, bring_kv: Callable[[], Process] | None = None) -> None:
-        """Queue a request. Once it has a place, `bring_kv` runs before it can."""
-        if bring_kv:
-            self._incoming[request] = bring_kv
-        self.scheduler.queue(request)
-        self._rouse()
-
-    def release(self, request: int, group: int) -> None:
-        """Another server has taken over a request's KV cache."""
-        self.scheduler.kv.release(request, group)
-        if self.prefixes:
-            self.prefixes.leave(request)
-        self._rouse()
-
-    def between_steps(self, steps: int = 0) -> simpy.Event:
-        """An event for when no step is under way, and at least `steps` have ended. The next waits for its callbacks."""
-        self._waiters[event := self.env.event()] = steps
-        self._pause_at = min(self._pause_at, steps)
-        self._rouse(changed=False)
-        return event
-
-    def hold(self, loaded: simpy.Event) -> None:
-        """Start no step until some weights have `loaded`. Call it between steps."""
-        self._holds.append(loaded)
-
-    @property
-    def works(self) -> bool:
-        return bool(self.stage.alive.any())
-
-    def close(self) -> None:
-        """It has failed whole. Call it between steps."""
-        for stage in self.stages:
-            stage.alive[:] = False
-        for group in range(len(self.scheduler.places)):
-            self.scheduler.lose(group)
-        self._strand()
-
-    def _strand(self) -> None:
-        for request in self.scheduler.turn_away():
-            self.stranded.put(request)
-
-    def forget_the_future(self) -> None:
-        """Requests have been restarted, so the steps that the bounds foresaw will not come."""
-        self._foreseen = False
-
-    def recent_rows(self) -> np.ndarray:
-        """The trace's rows of the steps since this was last called, or of the latest of them."""
-        count, self._recent_tokens = self._recent_tokens, 0
-        return self._recent.take(np.arange(max(count - len(self._recent), 0), count), mode="wrap")
-
-    def _rouse(self, changed: bool = True) -> None:
-        self._begins = min(self._begins, max(self.env.now, self.stage.now))
-        self._foreseen &= not changed
-        self.fabric.wake()
-
-    def _fetch(self) -> bool:
-        request = self.scheduler.request
-        bring_kv = self._incoming.pop(request, None) or (self.prefixes and self.prefixes.admit(request))
-        self._foreseen = False
-        if bring_kv:
-            self.env.process(self._start_with_kv(request, self.fabric.interrupt(self.stage.now), bring_kv))
-        return bool(bring_kv)
-
-    def _start_with_kv(self, request: int, admitted: simpy.Event, bring_kv: Callable[[], Process]) -> Process:
-        yield admitted
-        yield from bring_kv()
-        scheduler = self.scheduler
-        scheduler.left = 0
-        scheduler.start(request)
-        if not (scheduler.left or scheduler.places[scheduler.group[request]]):  # its GPU has failed meanwhile
-            scheduler.restart(np.array([request]))
-        if not self.works:
-            self._strand()
-        self._count_leavers(self.env.now)
-        self._rouse()
-
-    def _see_off(self) -> None:
-        scheduler = self.scheduler
-        requests = scheduler.leavers[: scheduler.left].tolist()
-        for request in requests if self.prefixes and not scheduler.hands_over else ():
-            self.prefixes.leave(request)  # type: ignore[union-attr]
-        if self.departures is not None:
-            left = dict(zip(requests, scheduler.group[requests].tolist(), strict=True))
-            self.departures.put((left, self.fabric.interrupt(max(self.stages[-1].now, self.env.now))))
-
-    def _pause(self) -> None:
-        self.env.process(self._let_others_in(self.fabric.interrupt(self.stage.now)))
-
-    def _let_others_in(self, paused: simpy.Event) -> Process:
-        yield paused
-        while due := [event for event, steps in self._waiters.items() if steps <= self.steps]:
-            for event in due:
-                del self._waiters[event]
-                event.succeed()
-            yield self.env.timeout(0)
-            while self._holds:
-                yield self._holds.pop()
-                self.counters.transfer += max(self.env.now - self.stage.now, 0.0)
-                self.stage.now = max(self.stage.now, self.env.now)
-                yield self.env.timeout(0)
-        self._pause_at, self._paused, self._begins = min(self._waiters.values(), default=_NEVER), False, inf
-        self._rouse(changed=False)
-
     @compiled
     def due(self) -> float:
         """When it next has something to do."""
         due, self._until, self.idle_since = inf if self._paused or self.stages[0].busy else self._begins, inf, inf
-        self._turn = _BEGIN
+        self._due_stage = _BEGIN
         for index, stage in enumerate(self.stages):
             own, self.idle_since = stage.due(), min(self.idle_since, stage.turns.idle_since)
             if own <= due and own < inf:
-                self._turn, self._until, due = index, due, own
+                self._due_stage, self._until, due = index, due, own
             else:
                 self._until = min(self._until, own)
         return due
 
     @compiled
-    def start_prefetches(self, since: float) -> None:
-        for stage in self.stages:
-            if stage.turns.idle_since <= since:
-                stage.prefetch.run()
-
-    @compiled
-    def go_on(self, now: float, until: float) -> None:
-        """Do what is due, and what follows from it before another server or stage is due."""
-        if self._turn == _BEGIN:
+    def run_due(self, now: float, until: float) -> None:
+        """Do what `due` found, and what follows from it before another server or stage is due."""
+        if self._due_stage == _BEGIN:
             self._begin_step(now)
             return
-        stage = self.stages[self._turn]
+        stage = self.stages[self._due_stage]
         stage.now, stage.until = now, min(until, self._until)
         if stage.go.run():
             self._pass_on(stage.now)
@@ -224,7 +113,7 @@ class Server(Struct):
     @compiled
     def _begin_step(self, now: float) -> None:
         scheduler, stage, self._begins = self.scheduler, self.stages[0], inf
-        stage.rest(now)
+        stage.idle_until(now)
         if self.steps >= self._pause_at:
             self._paused = self._under_way == 0
             if self._paused:
@@ -262,7 +151,7 @@ class Server(Struct):
         for index in range(last, -1, -1):
             stage = self.stages[index]
             if stage.has_run and (index == last or not self.stages[index + 1].busy):
-                stage.rest(now)
+                stage.idle_until(now)
                 stage.busy = stage.has_run = False
                 if index == last:
                     self._end_step(stage.plan.step, now)
@@ -292,3 +181,112 @@ class Server(Struct):
             self.progress.unfinished, self.progress.ended_at = self.progress.unfinished - self.scheduler.left, now
         if self.scheduler.left and self._on_leaving.given:
             self._on_leaving.run()
+
+    @compiled
+    def start_prefetches(self, since: float) -> None:
+        for stage in self.stages:
+            if stage.turns.idle_since <= since:
+                stage.prefetch.run()
+
+    def receive(self, request: int, bring_kv: Callable[[], Process] | None = None) -> None:
+        """Queue a request. Once it has a place, `bring_kv` runs before it can."""
+        if bring_kv:
+            self._incoming[request] = bring_kv
+        self.scheduler.queue(request)
+        self._wake()
+
+    def release(self, request: int, group: int) -> None:
+        """Another server has taken over a request's KV cache."""
+        self.scheduler.kv.release(request, group)
+        if self.prefixes:
+            self.prefixes.leave(request)
+        self._wake()
+
+    def between_steps(self, steps: int = 0) -> simpy.Event:
+        """An event for when no step is under way, and at least `steps` have ended. The next waits for its callbacks."""
+        self._waiters[event := self.env.event()] = steps
+        self._pause_at = min(self._pause_at, steps)
+        self._wake(changed=False)
+        return event
+
+    def hold(self, loaded: simpy.Event) -> None:
+        """Start no step until some weights have `loaded`. Call it between steps."""
+        self._holds.append(loaded)
+
+    @property
+    def works(self) -> bool:
+        return bool(self.stage.alive.any())
+
+    def close(self) -> None:
+        """It has failed whole. Call it between steps."""
+        for stage in self.stages:
+            stage.alive[:] = False
+        for group in range(len(self.scheduler.places)):
+            self.scheduler.lose(group)
+        self._strand()
+
+    def _strand(self) -> None:
+        for request in self.scheduler.empty_queue():
+            self.stranded.put(request)
+
+    def rehearse_again(self) -> None:
+        """Requests have been restarted, so the steps that the bounds foresaw will not come."""
+        self._foreseen = False
+
+    def recent_rows(self) -> np.ndarray:
+        """The trace's rows of the steps since this was last called, or of the latest of them."""
+        count, self._recent_tokens = self._recent_tokens, 0
+        return self._recent.take(np.arange(max(count - len(self._recent), 0), count), mode="wrap")
+
+    def _wake(self, changed: bool = True) -> None:
+        self._begins = min(self._begins, max(self.env.now, self.stage.now))
+        self._foreseen &= not changed
+        self.fabric.wake()
+
+    def _fetch(self) -> bool:
+        request = self.scheduler.request
+        bring_kv = self._incoming.pop(request, None) or (self.prefixes and self.prefixes.admit(request))
+        self._foreseen = False
+        if bring_kv:
+            self.env.process(self._start_with_kv(request, self.fabric.interrupt(self.stage.now), bring_kv))
+        return bool(bring_kv)
+
+    def _start_with_kv(self, request: int, admitted: simpy.Event, bring_kv: Callable[[], Process]) -> Process:
+        yield admitted
+        yield from bring_kv()
+        scheduler = self.scheduler
+        scheduler.left = 0
+        scheduler.start(request)
+        if not (scheduler.left or scheduler.places[scheduler.group[request]]):  # its GPU has failed meanwhile
+            scheduler.restart(np.array([request]))
+        if not self.works:
+            self._strand()
+        self._count_leavers(self.env.now)
+        self._wake()
+
+    def _report_departures(self) -> None:
+        scheduler = self.scheduler
+        requests = scheduler.leavers[: scheduler.left].tolist()
+        for request in requests if self.prefixes and not scheduler.hands_over else ():
+            self.prefixes.leave(request)  # type: ignore[union-attr]
+        if self.departures is not None:
+            left = dict(zip(requests, scheduler.group[requests].tolist(), strict=True))
+            self.departures.put((left, self.fabric.interrupt(max(self.stages[-1].now, self.env.now))))
+
+    def _pause(self) -> None:
+        self.env.process(self._serve_waiters(self.fabric.interrupt(self.stage.now)))
+
+    def _serve_waiters(self, paused: simpy.Event) -> Process:
+        yield paused
+        while due := [event for event, steps in self._waiters.items() if steps <= self.steps]:
+            for event in due:
+                del self._waiters[event]
+                event.succeed()
+            yield self.env.timeout(0)
+            while self._holds:
+                yield self._holds.pop()
+                self.counters.transfer += max(self.env.now - self.stage.now, 0.0)
+                self.stage.now = max(self.stage.now, self.env.now)
+                yield self.env.timeout(0)
+        self._pause_at, self._paused, self._begins = min(self._waiters.values(), default=_NEVER), False, inf
+        self._wake(changed=False)

@@ -56,9 +56,9 @@ class Halves(Struct):
         a, b, whole = self.first, self.second, self.whole
         for layer in range(first, last):
             leads, experts = (a.lead[layer], b.lead[layer]), (a.experts[layer], b.experts[layer])
-            _hide(a.inbound, b.inbound, whole.inbound, layer, leads, experts, 1.0)
+            _hide(a.dispatch, b.dispatch, whole.dispatch, layer, leads, experts, 1.0)
             next_leads, follows = (a.lead[-1], b.lead[-1]), 1.0 * (layer + 1 < len(a.lead))
-            _hide(a.outbound, b.outbound, whole.outbound, layer, experts, next_leads, follows)
+            _hide(a.combine, b.combine, whole.combine, layer, experts, next_leads, follows)
 
 
 @compiled

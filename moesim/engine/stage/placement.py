@@ -31,11 +31,11 @@ def placed_bytes(system: System, placement: Placement) -> np.ndarray:
     return ((system.model.expert_bytes // slices) @ (placement.slots != EMPTY).sum(axis=2)).repeat(slices)
 
 
-def without_twins(placement: Placement) -> Placement:
+def without_duplicates(placement: Placement) -> Placement:
     """The same, with at most one copy of an expert on each unit: a cache has no use for a second."""
     slots = np.sort(placement.slots, axis=2)
-    twins = slots[..., 1:] == slots[..., :-1]
-    if not (twins & (slots[..., 1:] != EMPTY)).any():
+    repeated = slots[..., 1:] == slots[..., :-1]
+    if not (repeated & (slots[..., 1:] != EMPTY)).any():
         return placement
-    slots[..., 1:][twins] = EMPTY
+    slots[..., 1:][repeated] = EMPTY
     return Placement(slots, placement.experts)

@@ -32,7 +32,7 @@ class ReplicaChoice(Struct):
         caches.layer = plan.layer
         for index, gpu in enumerate(self.gpus):
             copier = gpu.copier
-            caches.arriving[index] = copier.key if copier.flow.under_way else copier.flying
+            caches.arriving[index] = copier.key if copier.flow.under_way else copier.prefetching
             caches.busy_for[index] = max(copier.flow.ends - plan.routed, 0.0) if copier.flow.under_way else 0.0
         if self._steer.call(caches):
             plan.route(plan.layer, plan.layer + 1)

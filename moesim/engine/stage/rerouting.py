@@ -96,7 +96,7 @@ class Rerouter:
                 f"routing `{self.routing.name}` gave ids of shape {np.shape(ids)}, not {routed.ids.shape}."
             )
         for gpu in self.gpus if self.gpus and self.gpus[0].miss.lossy else ():
-            gpu.drop_unkept()
+            gpu.drop_unretained()
             keys = slice(routed.layer * self.trace.experts, (routed.layer + 1) * self.trace.experts)
             missing = np.append(gpu.world.placed[keys] & (gpu.world.held[keys] == ABSENT), False)
             missing &= routed.placement.copies[routed.layer] == 1  # which replica a token meets is not yet known
@@ -110,11 +110,11 @@ class Rerouter:
         experts = self.trace.experts
         resident = np.empty((len(self.gpus), experts), bool)
         for row, gpu in zip(resident, self.gpus, strict=True):
-            gpu.drop_unkept()
-            flying = gpu.copier.flying
+            gpu.drop_unretained()
+            prefetching = gpu.copier.prefetching
             row[:] = gpu.world.held[layer * experts : (layer + 1) * experts]
-            if flying // experts == layer:
-                row[flying % experts] = False
+            if prefetching // experts == layer:
+                row[prefetching % experts] = False
         return resident
 
     def _check(self) -> None:

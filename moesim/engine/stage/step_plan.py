@@ -31,8 +31,8 @@ class StepPlan(Struct):
     layer: int  # under way
     routed: float  # when its router fired
     halved: bool  # this step overlaps two halves
-    lead: Floats  # [layers] of the slowest GPU
-    experts: Floats  # [layers] likewise, if all are resident
+    lead: Floats  # [layers] seconds until the router fires, on the slowest GPU
+    experts: Floats  # [layers] seconds of the slowest GPU's experts, if all are resident
     _groups: Ints  # [requests]
     _count_tokens: Hook
     _exchange: Hook
@@ -146,7 +146,7 @@ class StepPlan(Struct):
         """Of the planned step, on idle links and with no miss."""
         whole, seconds = self.whole, 0.0
         for layer, lead in enumerate(self.lead):
-            seconds += lead + self.experts[layer] + whole.inbound.exposed[layer] + whole.outbound.exposed[layer]
+            seconds += lead + self.experts[layer] + whole.dispatch.exposed[layer] + whole.combine.exposed[layer]
         return seconds
 
     @compiled
@@ -204,8 +204,8 @@ class StepPlan(Struct):
 
     @compiled
     def _time_exchanges(self, batch: Batch) -> None:
-        self.counter.traffic.exchange(0, batch.tokens, batch.inbound)
-        self.counter.traffic.exchange(1, batch.tokens, batch.outbound)
+        self.counter.traffic.exchange(0, batch.tokens, batch.dispatch)
+        self.counter.traffic.exchange(1, batch.tokens, batch.combine)
 
     @compiled
     def _plan_halves(self) -> None:
@@ -286,7 +286,7 @@ class StepPlan(Struct):
         for cell in range(whole.counts.size):
             totals[cell] += counts[cell]
         for link in self.counter.traffic.links:
-            counters.exchanged[link] += _sum(whole.inbound.link_bytes[link]) + _sum(whole.outbound.link_bytes[link])
+            counters.exchanged[link] += _sum(whole.dispatch.link_bytes[link]) + _sum(whole.combine.link_bytes[link])
         if self._has_lost:
             for counts_of_layer in whole.counts:
                 counters.skipped += counts_of_layer[-1]

@@ -29,12 +29,12 @@ class Batch(Struct):
     most: Ints2  # [layers, units] tokens of one expert
 
     parts: Floats2  # [parts, gpus] seconds, as the cost table numbers them
-    offload: float  # how many times a layer pays it
+    offload: float  # how many times a layer pays `engine.offload`
     deciding: Floats  # [gpus] seconds of each layer that policies take
     lead: Floats2  # [layers, gpus] from a layer's start until its tokens are ready to leave
     experts: Floats2  # [layers, gpus] seconds, if all are resident
-    inbound: Exchange  # between the router and the experts
-    outbound: Exchange
+    dispatch: Exchange  # with the all-reduces that come before the experts
+    combine: Exchange  # with the one that comes after
 
     def __init__(self, system: System) -> None:
         layers, costs, links = system.model.layers, system.costs, len(system.topology.kinds)
@@ -43,7 +43,7 @@ class Batch(Struct):
         self.loads, self.needed, self.most = np.zeros((3, layers, system.units))
         self.parts, self.offload, self.deciding = np.zeros(costs.parts.shape[:2]), 1, np.zeros(system.gpus)
         self.lead, self.experts = np.zeros((2, layers, system.gpus))
-        self.inbound, self.outbound = Exchange(links, layers), Exchange(links, layers)
+        self.dispatch, self.combine = Exchange(links, layers), Exchange(links, layers)
 
 
 class Timing(Struct):

@@ -104,9 +104,9 @@ class Traffic(Struct):
         if not (has_slots and 0 <= homes.min() <= homes.max() < len(self.relays)):
             raise IndexError("There is no such slot or GPU.")
         seconds, unit_of = np.zeros(slots.shape[::2]), (np.arange(self._units * places + 1) // places).astype(np.uint32)
-        inbound, outbound = (Exchange(*self.crossings.shape) for _ in range(2))
+        dispatch, combine = (Exchange(*self.crossings.shape) for _ in range(2))
         slots, order = np.ascontiguousarray(slots, np.uint32), homes.argsort(kind="stable")
-        _price(self, slots, unit_of, homes.astype(np.int64), order, inbound, outbound, seconds)
+        _price(self, slots, unit_of, homes.astype(np.int64), order, dispatch, combine, seconds)
         return seconds
 
     @compiled
@@ -280,8 +280,8 @@ def _price(
     unit_of: np.ndarray,
     homes: np.ndarray,
     order: np.ndarray,
-    inbound: Exchange,
-    outbound: Exchange,
+    dispatch: Exchange,
+    combine: Exchange,
     seconds: np.ndarray,
 ) -> None:
     for step in range(len(slots)):
@@ -290,7 +290,7 @@ def _price(
             traffic.visit(slots[step, token], unit_of, homes[token])
             if index + 1 == len(order) or homes[order[index + 1]] != homes[token]:
                 traffic.send(homes[token])
-        traffic.exchange(0, seconds[0, :0], inbound)
-        traffic.exchange(1, seconds[0, :0], outbound)
+        traffic.exchange(0, seconds[0, :0], dispatch)
+        traffic.exchange(1, seconds[0, :0], combine)
         for layer in range(slots.shape[2]):
-            seconds[step, layer] = inbound.idle[layer] + outbound.idle[layer]
+            seconds[step, layer] = dispatch.idle[layer] + combine.idle[layer]

@@ -31,7 +31,7 @@ class Kind(NamedTuple):
 
 
 def nearest_errors(system: System) -> Iterator[str]:
-    """Sentences."""
+    """Sentences on whether such a system was validated, and with what error."""
     kind, stack, table = Kind.of(system), system.hardware.gpu[0].stack.name, _table()
 
     def likeness(row: dict[str, str]) -> tuple[float, int]:
