@@ -42,7 +42,8 @@ class Hook(Struct):
                 self._in_python = self._link
 
     def _link(self) -> None:
-        self._function.compile(self._arguments)
+        if self._arguments not in self._function.overloads:
+            self._function.compile(self._arguments)
         made = self._function.overloads[self._arguments]
         self._code = made.library.get_pointer_to_function(made.fndesc.mangled_name)
         self._self = self.method.__self__._address

@@ -40,7 +40,7 @@ def test_nothing_is_decided_where_all_experts_fit(using):
 
 @pytest.mark.parametrize(("redundant", "paid"), [(0, 0), (2, 0.005)])
 def test_a_replica_policy_pays_only_where_there_are_replicas(using, redundant, paid):
-    policy = using("replica", base.find("replica", "balanced"), Usage(5))
+    policy = using("replica", registry.find("replica", "balanced"), Usage(5))
     changes = {"costs.operation": "1 ms", "budget.experts": None, "hardware.gpus": 2}
     row = figures(tokens(0), policy | {"placement": {"name": "eplb", "redundant": redundant}}, changes)
     assert row["t_policy_s"] == pytest.approx(paid)
