@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import sys
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
@@ -97,9 +98,15 @@ def _given(kind: str, name: str) -> type["Policy"]:
 
 
 def names(kind: str) -> list[str]:
+    _load_installed(tuple(sys.path))
+    return sorted({*_built_in_names(kind), *_registry[kind]})
+
+
+@cache
+def _load_installed(_path: tuple[str, ...]) -> None:
+    """Once for each `sys.path`, since it opens a file of every installed package."""
     for entry in entry_points(group="moesim.policies"):
         entry.load()
-    return sorted({*_built_in_names(kind), *_registry[kind]})
 
 
 @cache

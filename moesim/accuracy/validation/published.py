@@ -1,6 +1,6 @@
 """The bundled table of published figures. Each row is an ordinary scenario, run as `moesim run` would."""
 
-from functools import lru_cache, partial
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ def _what(row: Entry) -> str:
     return next(key for key in (*_RATES, *_TIMES) if key in row)
 
 
-@lru_cache(maxsize=1)
+@cache
 def _uniform(layers: int, experts: int, top_k: int) -> Trace:
     scores = np.random.default_rng(0).random((4, _SETS // layers // 4, layers, experts), np.float32)
     return Trace.from_requests(list(scores.argpartition(top_k - 1)[..., :top_k]), experts)

@@ -2,6 +2,8 @@
 
 import json
 from contextlib import suppress
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,14 @@ def preset_fields(name: str) -> dict[str, Any] | None:
     """The fields of the preset with that name or Hugging Face id, if there is one."""
     for preset, entry in presets("models").items():
         if name.lower() in (preset, entry["id"].lower(), entry["id"].lower().split("/")[1]):
-            return {"name": preset, **read_config(entry["config"])}
+            return {"name": preset, **deepcopy(_read_preset(preset))}
     return None
+
+
+@cache
+def _read_preset(name: str) -> dict[str, Any]:
+    """A sweep asks again for each of its runs."""
+    return read_config(presets("models")[name]["config"])
 
 
 def model_fields(name: str, folder: Path) -> dict[str, Any]:
