@@ -27,6 +27,8 @@ from moesim.trace.synth import synthesise
 
 ROOT = Path(__file__).parent.parent
 GRANITE = ROOT / "traces" / "granite-chat.safetensors"
+DEMO = ROOT / "scenarios" / "demo.yaml"
+SMALL = ("--set", "workload.requests=1", "--set", "budget.experts=50%", "--set", "policies={lru: {cache: lru}}")
 OFFLOADED = {
     "trace": GRANITE,
     "hardware": {"pcie": {"bandwidth": "25 GB/s"}},
@@ -164,23 +166,39 @@ def scaling(folder: Path) -> Iterator[Row]:
     yield "10 × the GPUs (16 to 160), at the same load each", f"{many / few:.1f} × the time"
 
 
+def first_runs(folder: Path) -> Iterator[Row]:
+    """Each starts with nothing compiled."""
+    out, serving = ("--out", folder / "out", "--force"), folder / "serving.yaml"
+    serving.write_text(str(SERVING))
+    runs = {
+        "A small `run --no-report`": (DEMO, *SMALL, "--no-report"),
+        "The demo, on 2 workers": (DEMO, "--jobs", 2),
+        "Serving 2,000 requests": (serving, "--set", "workload.requests=2000", "--no-report"),
+    }
+    for name, arguments in runs.items():
+        yield name, command("run", *arguments, *out, repeats=1, NUMBA_CACHE_DIR=tempfile.mkdtemp(dir=folder))
+
+
 def commands(folder: Path) -> Iterator[Row]:
-    out, demo = ("--out", folder / "out", "--force"), ROOT / "scenarios" / "demo.yaml"
-    small = ("--set", "workload.requests=1", "--set", "budget.experts=50%", "--set", "policies={lru: {}}")
+    out = ("--out", folder / "out", "--force")
     yield "`moesim --help`", command("--help")
-    yield "A small `run --no-report`", command("run", demo, *small, *out, "--no-report")
-    cold = {"NUMBA_CACHE_DIR": str(folder / "compiled")}
-    yield "The demo's first run, which compiles", command("run", demo, *out, repeats=1, **cold)
-    yield "The demo, with its report", command("run", demo, *out, repeats=2)
+    yield "`moesim inspect`", command("inspect", "deepseek-v3")
+    yield "A small `run --no-report`", command("run", DEMO, *SMALL, *out, "--no-report")
+    yield "The demo, with its report", command("run", DEMO, *out, repeats=2)
     yield "`moesim plot` of the demo", command("plot", folder / "out", repeats=1)
+    yield "`moesim validate`", command("validate", "--out", folder / "validation.csv", "--force", repeats=2)
     seconds = cpu_seconds(lambda: moesim.run(OFFLOADED | {"workload": {"requests": 1}}))[0]
     yield "A small `moesim.run` in Python", f"{seconds:.2f} CPU-s"
     scenario = folder / "scenario.yaml"
     scenario.write_text(str(_decode(4)))
     yield "DeepSeek-V3 on 32 GPUs, with its synthesis", command("run", scenario, *out, "--no-report", repeats=1)
+
+
+def serving(folder: Path) -> Iterator[Row]:
+    scenario, out = folder / "serving.yaml", ("--out", folder / "out", "--force", "--no-report")
     scenario.write_text(str(SERVING))
     for requests in (2_000, 42_000):
-        timed = command("run", scenario, "--set", f"workload.requests={requests}", *out, "--no-report")
+        timed = command("run", scenario, "--set", f"workload.requests={requests}", *out)
         yield f"Qwen3-30B-A3B serving {requests:,} requests", timed
 
 
@@ -195,7 +213,9 @@ def long_traces(folder: Path) -> Iterator[Row]:
         yield f"Replay of {tokens:,} tokens × 48 layers × top-8", timed
 
 
-PARTS = {part.__name__: part for part in (replay, policies, clusters, scaling, commands, long_traces)}
+PARTS = {
+    part.__name__: part for part in (replay, policies, clusters, scaling, serving, first_runs, commands, long_traces)
+}
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:

@@ -107,7 +107,8 @@ class Entry:
         """The `mean` or `p99`, in seconds, of `latency`: by default, the one that ranks."""
         key = (which, latency or self.point.latency)
         if key not in self._statistics:
-            self._statistics[key] = getattr(self.sample(key[1]), which)()
+            sample = self.sample(key[1])  # it is too large to keep, and slow to make twice
+            self._statistics |= {("mean", key[1]): sample.mean(), ("p99", key[1]): sample.p99()}
         return self._statistics[key]
 
     @property
