@@ -143,10 +143,10 @@ def test_code_on_disk_is_used_again_until_the_file_of_a_callee_changes(tmp_path,
         importlib.invalidate_caches()
         outer = importlib.import_module("caller").outer
         try:
-            return outer(), bool(outer.stats.cache_hits)
+            return functions.is_on_disk(outer), outer(), bool(outer.stats.cache_hits)
         finally:
             del sys.modules["caller"], sys.modules["callee"]
 
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python's own cache goes by whole seconds
-    assert [imported(number) for number in (1, 1, 2)] == [(1, False), (1, True), (2, False)]
+    assert [imported(number) for number in (1, 1, 2)] == [(False, 1, False), (True, 1, True), (False, 2, False)]

@@ -25,10 +25,12 @@ def progress_bar(what: str, total: int | None) -> Iterator[Callable[[], None]]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
+    from moesim.engine import is_compiled
+
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
     with Progress(
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task(what, total=total)
+        task = bar.add_task(what if is_compiled() else f"{what} (a first run waits for the compiler)", total=total)
         yield lambda: bar.update(task, advance=1, refresh=True)

@@ -1,6 +1,6 @@
 """What compiled code is written with: `Struct`s, their `compiled` methods, and `Hook`s to call others'."""
 
-from moesim.compiled.functions import allocating, compiled, reordered
+from moesim.compiled.functions import allocating, compiled, is_on_disk, reordered
 from moesim.compiled.hooks import Hook
 from moesim.compiled.structs import (
     Bytes,
@@ -31,5 +31,6 @@ __all__ = [
     "Struct",
     "allocating",
     "compiled",
+    "is_on_disk",
     "reordered",
 ]

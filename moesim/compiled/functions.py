@@ -1,5 +1,6 @@
 """Compiles functions, and keeps their code on disk for as long as all that went into it stays the same."""
 
+import gc
 import inspect
 import sys
 import zlib
@@ -57,6 +58,11 @@ def is_busy(function: Any) -> bool:
         return True
 
 
+def is_on_disk(function: Any) -> bool:
+    """Whether its first call will find its code ready."""
+    return bool(function.lock and function._cache._cache_file._load_index())
+
+
 def _without_allocator(function: Function, **options: Any) -> Function:
     views = function.__annotations__.get("return") is np.ndarray  # numba returns no array without its allocator
     return allocating(function, error_model="numpy", _nrt=views, no_cfunc_wrapper=True, **options)
@@ -67,6 +73,9 @@ def _compile_in_turn(compile: Callable[[Any], Any], lock: Callable[..., FileLock
     with global_compiler_lock, ExitStack() as held:  # in this order, or two threads could wait for each other
         with suppress(OSError):
             held.enter_context(lock(timeout=_LONGEST_WAIT))
+        if gc.isenabled():  # collecting the compiler's many small objects takes a tenth of its time
+            gc.disable()
+            held.callback(gc.enable)
         return compile(signature)
 
 
