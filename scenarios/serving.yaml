@@ -5,7 +5,7 @@ workload:
   requests: 900
   prompt_tokens: 256
   output_tokens: 128
-  slo: {ttft: 100 ms, tpot: 20 ms}
+  slo: {ttft: 200 ms, tpot: 20 ms}
 policies:
   data-parallel attention: {}
   tensor-parallel attention: {set: {parallel.attention: 4}}

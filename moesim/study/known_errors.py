@@ -46,10 +46,11 @@ def nearest_errors(system: System) -> Iterator[str]:
         others = [f"{_UNSEEN[name]} for an unseen {_WORDS[name]}" for name in unseen if name in _UNSEEN]
         guide = f" TPOT's median error has been {', and '.join(others)}." if others else ""
         yield f"This is outside what was validated, so expect more error: {lacks}.{guide}"
+    which = "the most similar" if differs else "such"
     yield (
-        f"Whole servers {'nearest to' if differs else 'like'} this ({row['family']} on {row['gpu']} with "
-        f"{row['engine']}, {row['layout']}; {row['rows']} rows, each left out of the fit): the median error is "
-        f"{row['tpot']}% for TPOT and {row['ttft']}% for TTFT."
+        f"On {row['rows']} measurements of {which} real servers ({row['family']} on "
+        f"{row['gpu']} with {row['engine']}, {row['layout']}), each left out of the fit, the median error is "
+        f"{row['tpot']}% for time per output token and {row['ttft']}% for time to first token."
     )
 
 

@@ -20,8 +20,8 @@ def test_a_changed_figure_is_not_credited_to_the_presets_source():
 
 def test_the_known_error_is_that_of_the_kind_of_scenario():
     one_card, node = said(hardware={"gpu": "rtx-4090"}), said(hardware="dgx-h100")
-    assert "over PCIe" in one_card and "Whole servers" not in one_card
-    assert "Whole servers" in node and "over PCIe" not in node and "DeepEP" not in node
+    assert "over PCIe" in one_card and "real servers" not in one_card
+    assert "real servers" in node and "over PCIe" not in node and "DeepEP" not in node
     assert "over PCIe" in said(hardware="dgx-h100", budget={"experts": "10%"})
     assert "DeepEP's dispatch" in said(hardware={"preset": "dgx-h100", "nodes": 2})
     assert "DeepEP's dispatch" not in said(hardware={"gpu": "gb200", "gpus": 4, "nodes": 2})  # NVLink joins them
@@ -30,8 +30,10 @@ def test_the_known_error_is_that_of_the_kind_of_scenario():
 def test_a_server_outside_what_was_validated_says_so_with_the_error_of_the_nearest_rows():
     known = {"model": "deepseek-v3", "engine": "sglang", "parallel": {"attention": 8, "experts": 8}}
     inside, other_gpu = said(**known, hardware="dgx-h200"), said(**known, hardware={"preset": "hgx-h800", "nodes": 2})
-    assert "like this (deepseek_v3 on h200-sxm with sglang, tensor-parallel" in inside and "outside" not in inside
-    assert "no measured server has its GPU" in other_gpu and "nearest to this (deepseek_v3 on h" in other_gpu
+    assert (
+        "such real servers (deepseek_v3 on h200-sxm with sglang, tensor-parallel" in inside and "outside" not in inside
+    )
+    assert "no measured server has its GPU" in other_gpu and "similar real servers (deepseek_v3 on h" in other_gpu
     assert "no measured server has its model family" in said(hardware="dgx-h100")
 
 

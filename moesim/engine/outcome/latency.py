@@ -17,7 +17,7 @@ def latencies(progress: Progress, job: Job, stages: list[Stage], total: float) -
     tpot, owners = progress.token_seconds[tokens], requests.number.astype(np.int32)[progress.token_requests[tokens]]
     first_token_at, arrived_at = (each[requests.under_way :] for each in (progress.first_token_at, progress.arrived_at))
     counted = first_token_at > start if start else np.ones(len(arrived_at), bool)
-    step = job.system.accepted * float(np.median(tpot[:: len(tpot) // 1000 + 1])) if len(tpot) else 0.0
+    step = job.system.accepted * float(tpot.mean()) if len(tpot) else 0.0  # `engine.lag` was fitted to the mean
     step *= not any(stage.gpus for stage in stages)  # a host that must read each router cannot schedule ahead
     front = job.system.front_end(requests.prompt[requests.under_way :], step)
     ttft = np.where(counted, first_token_at - arrived_at + front, np.nan)

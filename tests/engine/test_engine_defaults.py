@@ -75,6 +75,13 @@ def test_the_front_end_delays_the_first_token_and_no_other():
     assert (run["ttft_mean_ms"], run["tpot_mean_ms"], run["total_s"]) == approx((1 + 5 + 4 + 2, 1, 0.011))
 
 
+def test_the_front_ends_lag_counts_mean_steps_as_in_validate():
+    loop = {"concurrency": 4, "requests": 40, "output_tokens": {"min": 30, "max": 60}}
+    prompt, lagging = (served({"mixes": False, "lag": lag}, **loop) for lag in (0, 2))
+    assert prompt["tpot_mean_ms"] > 1.05 * prompt["tpot_p50_ms"]
+    assert lagging["ttft_mean_ms"] - prompt["ttft_mean_ms"] == approx(2 * prompt["tpot_mean_ms"])
+
+
 def test_an_engine_that_does_not_mix_stalls_decode_and_one_that_polls_makes_prompts_wait():
     loop = {"concurrency": 4, "requests": 40, "output_tokens": {"min": 30, "max": 60}}
     mixed, apart, polled = (served(each, **loop) for each in ({}, {"mixes": False}, {"poll": 9}))
