@@ -32,7 +32,7 @@ def reordered(function: Function) -> Function:
     return _without_allocator(function, fastmath={"reassoc", "nsz", "nnan", "contract"})
 
 
-def allocating(function: Function, **options: Any) -> Function:
+def allocating(function: Callable[..., Any], **options: Any) -> Any:
     """As `compiled`, for a function that makes arrays of its own. `options` are those of `numba.njit`."""
     dispatcher = numba.njit(**options)(function)
     try:

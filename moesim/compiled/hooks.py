@@ -32,9 +32,9 @@ class Hook(Struct):
 
     def __init__(self, method: Any = None, takes: type[Struct] | None = None) -> None:
         self.method, self.given = method, method is not None
-        self._function: Any = getattr(method, "__func__", None)
         self._self, self._in_python = id(self), method
-        if numba.extending.is_jitted(self._function):
+        if numba.extending.is_jitted(getattr(method, "__func__", None)):
+            self._function = method.__func__
             self._arguments = tuple(each._numba_type_ for each in (method.__self__, takes) if each is not None)
             if self._arguments in self._function.overloads or not is_busy(self._function):
                 self._link()
