@@ -63,18 +63,21 @@ def headline(everything: Scenarios) -> Table:
     tables = {(name, how): contest(name, each, how) for name, each in everything.items() for how in MISSES}
     of_ids = [name for name in everything if "," not in name]
     for how in MISSES:
-        yield [f"Misses: {how}", "TPOT (ms)", "Lead in the mean", "Lead at p99", "Best rival", "Clairvoyant"]
+        yield [f"Misses: {how}", "TPOT (ms)", "Lead", "At p99", "Best rival", *["Clairvoyant"] * (how == "fetch")]
         for name in everything:
             lead, means = leads(table := tables[name, how]), table["mean"].xs(BUDGETS[1], level=1)
             cells = joined(lead.ms, 1), joined(lead["mean"]), joined(lead.p99), means.drop("clairvoyant").idxmin()
-            yield [name, *cells, f"{means['clairvoyant']:.2f}" if how == "fetch" else ""]
-        yield ["**From ids alone**", "", *_overall([leads(tables[name, how]) for name in of_ids]), "", ""]
+            yield [name, *cells, *[f"{means['clairvoyant']:.2f}"] * (how == "fetch")]
+        yield ["**From ids alone**", "", *_overall([leads(tables[name, how]) for name in of_ids])]
         yield []
-    yield ["Rival", "Granite, forecasts", "With the CPU", "From ids alone", "With the CPU"]
-    columns = [[tables[name, how] for name in names] for names in ([GRANITE], of_ids) for how in MISSES]
+    yield ["Rival", "Granite, forecasts", "From ids alone"]
     for label in list(tuned(GRANITE, "fetch"))[1:]:
-        ratios = [[table["mean"][label, BUDGETS[1]] for table in each if label in table.index] for each in columns]
-        yield [label, *(f"{geometric_mean(each):.2f}" if each else "" for each in ratios)]
+        cells = []
+        for names in [GRANITE], of_ids:
+            entered = [[tables[name, how] for name in names if label in tables[name, how].index] for how in MISSES]
+            ratios = [[table["mean"][label, BUDGETS[1]] for table in each] for each in entered]
+            cells.append(joined(geometric_mean(each) for each in ratios if each))
+        yield [label, *cells]
 
 
 def _overall(found: list[pd.DataFrame]) -> list[str]:
@@ -82,7 +85,7 @@ def _overall(found: list[pd.DataFrame]) -> list[str]:
 
 
 def cold(everything: Scenarios) -> Table:
-    yield ["No profile", "Lead in the mean", "Lead at p99"]
+    yield ["No profile", "Lead", "At p99"]
     found = []
     for name, scenario in everything.items():
         if "," not in name:
@@ -98,7 +101,7 @@ def elsewhere(everything: Scenarios) -> Table:
         link: {"hardware": granite["hardware"] | {"pcie": link}} for link in ("pcie3-x16", "pcie5-x16")
     }
     changes |= {f"{batch} in flight": {"workload": {"requests": 16, "concurrency": batch}} for batch in (4, 16)}
-    yield ["Granite, forecasts", f"Lead in the mean at {' / '.join(budgets)}", "Lead at p99"]
+    yield ["Granite, forecasts", f"Lead at {'/'.join(budgets)}", "At p99"]
     for name, change in ({"As above": {}} | changes).items():
         lead = leads(contest(GRANITE, granite | change, "fetch", budgets))
         yield [name, joined(lead["mean"]), joined(lead.p99)]

@@ -88,16 +88,21 @@ def compare(scenario: dict[str, Any], extras: tuple[int, ...], batch: int) -> It
 
 
 def tables(rows: pd.DataFrame) -> Table:
-    """Times are those of the smallest batch that has 8 tokens or more."""
-    yield ["Model", "GPUs", "Extra slots", "`eplb` + `nearest`", "`time-aware`", "Bound", *map(str, BATCHES)]
+    """Times are those of the smallest batch that has 8 tokens or more. Gains are ranges over the smaller batches."""
+    gains = ["On `nearest`", "At 4,096", "On the best", "At 4,096"]
+    yield ["Model", "GPUs", "Extra slots", "`nearest`/`time-aware`/bound (ms)", *gains]
     for setting, own in rows.groupby(["model", "cluster", "extra"], sort=False):
-        times = own[own.batch >= 8].iloc[0][["nearest", "ours", "bound"]]
-        gains = {row.batch: joined([row.nearest / row.ours, row.best / row.ours]) for row in own.itertuples()}
-        yield [*map(str, setting), *(f"{each:.2f}" for each in times), *(gains.get(batch, "") for batch in BATCHES)]
+        times, largest = own[own.batch >= 8].iloc[0][["nearest", "ours", "bound"]], own.batch == BATCHES[-1]
+        cells = [_span((own[rival] / own.ours)[each]) for rival in ("nearest", "best") for each in (~largest, largest)]
+        yield [*map(str, setting), joined(times), *cells]
     yield []
     gain = rows.best / rows.ours
     yield ["Settings", "It chooses in", "Over 2% ahead of the best pair", "Over 2% behind", "Least gain"]
     yield [*map(str, (len(rows), rows.chooses.sum(), (gain > 1.02).sum(), (gain < 0.98).sum())), f"{gain.min():.3f}"]
+
+
+def _span(values: pd.Series) -> str:
+    return "–".join(dict.fromkeys(f"{each:.2f}" for each in (values.min(), values.max())))
 
 
 def main() -> None:

@@ -17,4 +17,4 @@ def print_tables(rows: Iterable[list[str]]) -> None:
 
 def joined(values: Iterable[float], digits: int = 2) -> str:
     """Several figures in one cell."""
-    return " / ".join(f"{value:.{digits}f}" for value in values)
+    return "/".join(f"{value:.{digits}f}" for value in values)

@@ -29,11 +29,12 @@ class StepTimes:
 
     @property
     def known(self) -> bool:
+        """Whether a decode step has been measured."""
         return "seconds" in self._means
 
     @property
     def miss(self) -> float:
-        """As measured, so it allows for prefetching, the CPU and other GPUs' links."""
+        """The time of one miss. It is measured, so it allows for prefetching, the CPU and other GPUs' links."""
         return min(self._means["stall"] / self._means["misses"], self._copy) if self._means["misses"] else self._copy
 
     def learn(self, ready: Ready, step: int) -> None:
@@ -52,7 +53,11 @@ class StepTimes:
         self._absent = None
 
     def prompts_should_wait(self, ready: Ready, patience: int) -> bool:
-        """For one more to come. This is the economic lot size: a sweep of the experts against idle places."""
+        """Whether to hold the waiting prompts until one more comes.
+
+        It is the rule of the economic lot size. Prompts that run together share the cost of loading the experts, and
+        each that waits leaves a place in the decode batch idle.
+        """
         means, count = self._means, len(ready.prompts)
         if not (count and ready.decoding and "gap" in means and self._prompt_steps):
             return False
@@ -60,10 +65,10 @@ class StepTimes:
         fits = sum(ready.prompts.values()) * (count + 1) / count + len(ready.decoding) <= ready.room
         if under_way or not fits or means["gap"] > patience:
             return False
-        sweep = self._sweep()
+        shared = self._shared_prompt_seconds()
         idle_place = (means["seconds"] - self.miss * means["lone misses"]) / len(ready.decoding)
-        matters = sweep > MARGIN * (sweep + means["gap"] * means["seconds"])
-        return matters and idle_place * means["gap"] * count * (count + 1) / 2 < sweep
+        matters = shared > MARGIN * (shared + means["gap"] * means["seconds"])
+        return matters and idle_place * means["gap"] * count * (count + 1) / 2 < shared
 
     def _measure(self, ready: Ready, absent: np.ndarray) -> None:
         """What a decode step takes, how much of that one token less would save, and what prompts add."""
@@ -82,7 +87,7 @@ class StepTimes:
     def _note(self, name: str, value: SupportsFloat) -> None:
         self._means[name] = _FADE * self._means.get(name, float(value)) + (1 - _FADE) * float(value)
 
-    def _sweep(self) -> float:
+    def _shared_prompt_seconds(self) -> float:
         """What prompts add to a step however few their tokens, and so can share. It is at most their copies' time."""
         tokens, seconds = np.array(self._prompt_steps).T
         fixed = seconds.mean()
