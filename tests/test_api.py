@@ -13,7 +13,7 @@ from simulating import BY_HAND, tokens
 
 import moesim
 from moesim import InputError
-from moesim.policies import Cache, Lookahead
+from moesim.policies import Cache, Lookahead, Prefetch
 from moesim.policies.cache.belady import Belady
 from moesim.policies.cache.lfu import Lfu
 from moesim.trace import Trace, load_trace, save_trace
@@ -224,6 +224,12 @@ def test_a_guess_of_keys_in_place_of_expert_ids_is_refused():
 def test_a_lookahead_with_no_guess_is_told_what_to_write():
     with pytest.raises(InputError, match=r"needs a method `guess\(self, fired\)`"):
         run({"mine": type("Mine", (Lookahead,), {"gues": lambda *_: []})})
+
+
+@pytest.mark.parametrize(("parent", "method"), [(Prefetch, "guess"), (Cache, "worth")])
+def test_a_method_that_the_chosen_parent_would_never_call_is_refused(parent, method):
+    with pytest.raises(InputError, match=f"has a `{method}`, but is not a subclass"):
+        run({"mine": type("Mine", (parent,), {method: lambda *_: []})})
 
 
 class Unusual(Exception):

@@ -45,6 +45,8 @@ class Cache(GpuPolicy):
         """How the engine calls `victim`, for each pool of slots."""
         if self._overrides(Cache, "victim"):
             return [Hook(partial(self._checked_victim, pool)) for pool in pools]
+        if hasattr(type(self), "worth") and not isinstance(self, RankedCache):
+            raise InputError(f"cache `{self.name}` has a `worth`, but is not a subclass of `RankedCache`.")
         return [Hook(self._eviction.victim, Resident)] * len(pools)
 
     def _checked_victim(self, pool: Resident) -> int:

@@ -36,6 +36,8 @@ class Prefetch(GpuPolicy):
         """How the engine calls `predict`."""
         if not self.fetches:
             return Hook()
+        if hasattr(type(self), "guess") and not self._overrides(Prefetch, "predict"):
+            raise InputError(f"prefetch `{self.name}` has a `guess`, but is not a subclass of `Lookahead`.")
         if self._overrides(Prefetch, "predict") or self._kernel is None:
             return Hook(lambda: self._give(fired, self.predict(fired)))
         return Hook(self._kernel.predict, Fired)
