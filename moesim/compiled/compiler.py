@@ -32,7 +32,8 @@ class _Optimised(codegen.JITCodeLibrary):
     def _optimize_final_module(self) -> None:
         for function in self._final_module.functions:
             if function.linkage.name == "linkonce_odr":  # a callee, which LLVM may then reshape for its callers
-                function.linkage = "internal"
+                # An "internal" one keeps its name, and the JIT would bind other libraries' calls to the reshaped code.
+                function.linkage = "private"
         tuning = llvmlite.binding.PipelineTuningOptions(speed_level=3)
         tuning.loop_vectorization, tuning.slp_vectorization = True, False
         tuning.loop_unrolling = tuning.loop_interleaving = False
