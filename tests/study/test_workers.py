@@ -52,7 +52,7 @@ def test_a_killed_local_worker_loses_no_results(sweep, tmp_path):
 def test_a_dask_cluster_needs_no_shared_files_and_survives_a_killed_worker(sweep, tmp_path, monkeypatch):
     from distributed import Client
 
-    from moesim.study import cluster
+    from moesim.study import dask_cluster
 
     expected, address_file = sweep(jobs=1), tmp_path / "scheduler.json"
     common = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -62,13 +62,13 @@ def test_a_dask_cluster_needs_no_shared_files_and_survives_a_killed_worker(sweep
         subprocess.Popen([sys.executable, "-m", "dask", *role, *common], stderr=subprocess.DEVNULL, cwd=tmp_path)
         for role in (["scheduler", "--port", "0"], worker, worker)
     ]
-    pack = cluster._Files.__init__
+    pack = dask_cluster._Files.__init__
 
     def pack_and_remove(files, digests):
         pack(files, digests)
         shutil.rmtree(tmp_path / "data")
 
-    monkeypatch.setattr(cluster._Files, "__init__", pack_and_remove)
+    monkeypatch.setattr(dask_cluster._Files, "__init__", pack_and_remove)
     try:
         deadline = time.monotonic() + 120
         while not (address_file.exists() and address_file.stat().st_size) and time.monotonic() < deadline:
