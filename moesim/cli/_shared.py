@@ -1,6 +1,5 @@
 """What the commands that run a scenario have in common."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,12 @@ Plugins = Annotated[list[Path] | None, typer.Option("--plugin", help="A Python f
 Report = Annotated[bool, typer.Option(help="Draw the plots and report.html.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace earlier results in --out.")]
 
-CORES = os.cpu_count() or 1
+
+def cores() -> int:
+    """Those that this process may use. In a container or a cluster's job, the machine has more."""
+    from loky import cpu_count
+
+    return cpu_count()
 
 
 @contextmanager

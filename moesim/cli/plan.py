@@ -96,7 +96,7 @@ def command(
 
     from moesim.study.workers import Workers
 
-    run = _Search(Workers(jobs or shared.CORES, scheduler), out, report, force)
+    run = _Search(Workers(jobs or shared.cores(), scheduler), out, report, force)
     if scenario:
         tpot_p99 = _quantity("--slo", slo, units.TIMES, "20 ms")
         loss = _quantity("--quality-loss", quality_loss or "0%", units.SHARES, "1%")

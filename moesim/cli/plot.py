@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from moesim.cli._shared import CORES
+from moesim.cli._shared import cores
 
 
 def command(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that `moesim run` wrote.")]) -> None:
@@ -14,5 +14,5 @@ def command(folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder
     from moesim.report.publish import redraw
     from moesim.report.terminal import print_results
 
-    print_results(redraw(folder, CORES))
+    print_results(redraw(folder, cores()))
     print(f"Wrote {folder / PAGE}")

@@ -34,7 +34,7 @@ def command(
     loaded = load_plugins(plugins or [])
     comparison = load_scenario(scenario, parse_overrides(changes or []))
     folder = hold_results(out, scenario.stem, comparison, force, report=report, timeline=timeline)
-    workers = Workers(jobs or shared.CORES, scheduler)
+    workers = Workers(jobs or shared.cores(), scheduler)
     with shared.progress_bar("Simulating", len(comparison.runs)) as advance:
         results = run_comparison(comparison, folder, workers=workers, plugins=loaded, timeline=timeline, on_run=advance)
     print_results(results)

@@ -19,6 +19,7 @@ _WANTED = {
     "bool_type": "true or false",
     "string_type": "text, in quotes if need be",
 }
+_NO_OPTIONS = "This policy has no options. In one of your own, an option needs a type, as in `count: int = 2`."
 
 
 def explain(error: ValidationError, root: type[BaseModel], given: Any) -> tuple[Place, str]:
@@ -29,7 +30,7 @@ def explain(error: ValidationError, root: type[BaseModel], given: Any) -> tuple[
         if place[0] == "workload" and str(place[-1]).startswith("batch"):
             return place, "There is no such key. Did you mean 'concurrency', the requests in flight?"
         valid = _keys_at(root, place[:-1], given)
-        return place, f"There is no such key. {suggest(place[-1], valid) if valid else 'This policy has no options.'}"
+        return place, f"There is no such key. {suggest(place[-1], valid) if valid else _NO_OPTIONS}"
     if kind == "missing":
         return place, "This key is missing. Add it."
     if kind == "value_error":

@@ -248,6 +248,12 @@ def test_an_exported_table_imports_as_the_trace_that_it_was(run, cli):
     assert outcome.trace.weights[5, 7].tolist() == [102, 71, 51, 31]
 
 
+def test_a_small_parquet_file_of_too_many_rows_is_refused_unread(run):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(arrow.table({"expert": np.zeros(2**22 + 1, np.int8)}), file := io.BytesIO())
+    assert "4,194,304 lists" in run(file.getvalue(), name="dump.parquet").err
+
+
 @pytest.mark.parametrize(
     ("content", "name", "cause"),
     [

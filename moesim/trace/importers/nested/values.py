@@ -50,6 +50,7 @@ def read_value(path: Path) -> Any:
         from pyarrow import parquet
 
         with damage():
+            check_size(lists=parquet.read_metadata(path).num_rows)  # it is compressed, so its size says little
             return parquet.read_table(path).to_pylist()
     if is_json(path):
         documents = list(read_documents(path))
