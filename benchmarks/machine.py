@@ -1,93 +1,139 @@
 """The figures of docs/findings/uncertainty.md for routers that were trained beside a machine, each beside its controls.
 
-python benchmarks/machine.py train TEXT FOLDER SEED [plain|resident|near ...]
-python benchmarks/machine.py token TEXT FOLDER           # scores what `train` wrote, on the test split
+python benchmarks/machine.py train TEXT FOLDER [SEED ...]
+python benchmarks/machine.py token TEXT FOLDER [SPLIT]   # scores what `train` wrote, by default on the test split
 python benchmarks/machine.py text TEXT FOLDER            # writes the adapter's data
 python benchmarks/machine.py granite TEXT TRACE          # on a book, on code, and on the trace's replayed requests
 
-TEXT is the folder that the token model was trained on.
+TEXT is the folder of the token model's text.
 """
 
 import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import stats
+from torch import Tensor, nn
 from torch.nn import functional as F
 
+import moesim
 from moesim.models.bayes import runs
 from moesim.models.bayes.adapted import load_adapted
-from moesim.models.bayes.checkpoint import load_checkpoint
+from moesim.models.bayes.checkpoint import Checkpoint, load_checkpoint, model_mapping
 from moesim.models.bayes.config_file import load_config
 from moesim.models.bayes.machine import Machine
+from moesim.models.bayes.metrics import DEAD_LOAD
+from moesim.models.bayes.router import Routing, join_routings
 from moesim.models.bayes.token_task import TokenTask
 from moesim.models.capture import find_routers, intercept
-from moesim.trace import load_trace
+from moesim.trace import Provenance, Trace, load_trace
 
 ROOT, LIBRARY = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-FLAT = {"resident": (1.0, 1.5, 2.0), "near": (1.0, 1.5)}  # bonuses to the logits of a model that was trained plainly
+COUNTED = {"resident": "misses", "near": "internode_bytes"}
+FLAT = (0.25, 0.35, 0.5)  # bonuses to the plain model's gate weights, which span the other rows' perplexities
+BATCH = 16
 
 
-def train(text: Path, folder: Path, seed: str, *names: str) -> None:
-    """`plain` is `resident` without its machine."""
-    for name in names or ("plain", *FLAT):
-        path = ROOT / "scenarios" / "train" / f"token-{name.replace('plain', 'resident')}.yaml"
-        config = load_config(path, {"seed": int(seed)} | ({"machine": None} if name == "plain" else {}))
-        print(name, runs.train(config, text, folder / f"{name}-{seed}", "cpu", False, lambda *_: None), sep="\n")
+def train(text: Path, folder: Path, *seeds: str) -> None:
+    """For each seed, the first steps, and then the three runs that go on from them. Finished runs are kept."""
+    for seed in seeds or "012":
+        for name in ("start", "plain", *COUNTED):
+            start = {} if name == "start" else {"init": str(folder / f"start-{seed}" / runs.FINAL)}
+            config = load_config(ROOT / "scenarios" / "train" / f"token-{name}.yaml", {"seed": int(seed)} | start)
+            if not ((out := folder / f"{name}-{seed}") / runs.FINAL).exists():
+                print(out, runs.train(config, text, out, "cpu", False, lambda *_: None), sep="\n", flush=True)
 
 
-def _served(model, machine: Machine, windows: torch.Tensor, bonus, to: str = "weight"):
-    """The logits, and the experts of a token that were not at hand."""
-    machine.policy.bonus, machine.policy.to = bonus, to
-    with machine.beside(model, windows.shape[1]) as served:
-        logits = model(windows)[0]
-    return logits, np.concatenate(served.away).sum() / windows.numel()
+def token(text: Path, folder: Path, split: str = "test") -> None:
+    """Each seed's figures, against its plain model routed exactly, and then their means with 95% intervals."""
+    seeds = sorted(path.name.removeprefix("plain-") for path in folder.glob("plain-*"))
+    table = pd.DataFrame(row for seed in seeds for row in _rows(text, folder, seed, split))
+    print(table.round(3).to_string(index=False))
+    print(table.drop(columns="seed").groupby(["machine", "routing"], sort=False).agg(_interval).to_string())
 
 
-def _score(checkpoint, machine: Machine, windows: torch.Tensor, bonus, to="weight", by=None):
-    """Each window's loss, and the mean of `_served`'s count. `by` scales each token's bonus, keeping the mean."""
+def _rows(text: Path, folder: Path, seed: str, split: str) -> Iterator[dict]:
+    plain = load_checkpoint(folder / f"plain-{seed}" / runs.FINAL)
+    windows = TokenTask(plain.model.config, text, torch.device("cpu"), plain.tokenizer).windows(split, 10**5)
+    windows = windows[: len(windows) // BATCH * BATCH]
+    for name in COUNTED:
+        scores = {"exact": _score(plain, name, windows, 0.0)}
+        scores |= {f"flat {bonus}": _score(plain, name, windows, bonus) for bonus in FLAT}
+        flat = pd.DataFrame(scores).T
+        scores |= {f"by {by}": _score(plain, name, windows, FLAT[0], by) for by in ("posterior", "margin")}
+        scores["trained"] = _score(load_checkpoint(folder / f"{name}-{seed}" / runs.FINAL), name, windows)
+        for routing, score in scores.items():
+            rise = 100 * (score["perplexity"] / scores["exact"]["perplexity"] - 1)
+            level = _flat_count(flat, score["perplexity"])
+            ratios = {"fewer": scores["exact"]["count"] / score["count"], "than flat": level / score["count"]}
+            yield {"machine": name, "routing": routing, "seed": seed, "perplexity %": rise} | ratios | score
 
-    def scale(layer, inputs, routing):
+
+def _flat_count(flat: pd.DataFrame, perplexity: float) -> float:
+    """The flat bonus's count at that perplexity. A small bonus costs about the square of what it saves."""
+    roots = np.sqrt(np.maximum(np.append(flat["perplexity"], perplexity) - flat["perplexity"].iloc[0], 0))
+    return float(np.exp(np.interp(roots[-1], roots[:-1], np.log(flat["count"]), right=np.nan)))
+
+
+def _score(
+    checkpoint: Checkpoint, name: str, windows: Tensor, bonus: float | None = None, by: str = ""
+) -> dict[str, float]:
+    """Run the model beside a machine, by default with its bonus. `by` scales each token's bonus, keeping the mean."""
+    scenario = ROOT / "scenarios" / f"quality-{name}.yaml"
+    machine, model = Machine.of(scenario), checkpoint.model
+    if bonus is not None:
+        machine.policy.bonus = bonus
+
+    def scale(layer: int, inputs: Tensor, routing: Routing) -> None:
         if by == "posterior":
             factor = np.sqrt(checkpoint.posteriors[layer].variance(inputs.numpy()))
         else:
             factor = 1 / (0.5 - routing.logits.topk(3).values.diff()[:, 1].numpy())
         machine.policy.bonus = bonus * factor / factor.mean()
 
-    losses, counts = [], []
-    with intercept(find_routers(checkpoint.model) if by else [], scale):
-        for batch in windows.split(20):
-            logits, away = _served(checkpoint.model, machine, batch[:, :-1], bonus, to)
-            losses.append(F.cross_entropy(logits.mT, batch[:, 1:], reduction="none").mean(1))
-            counts.append(away)
-    return torch.cat(losses).numpy(), np.mean(counts)
+    losses, passes = [], []
+    with intercept(find_routers(model) if by else [], scale), machine.beside(model, windows.shape[1] - 1):
+        for batch in windows.split(BATCH):
+            logits, routings = model(batch[:, :-1])
+            losses.append(F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten()))
+            passes.append(routings)
+    ids = torch.stack([routing.ids for routing in join_routings(passes)], 1).unflatten(0, (len(windows), -1))
+    return {"perplexity": float(torch.stack(losses).mean().exp())} | _simulate(ids.numpy(), model, name, scenario)
 
 
-def _rise(losses: np.ndarray) -> str:
-    low, high = np.expm1(stats.t.interval(0.95, len(losses) - 1, losses.mean(), stats.sem(losses) + 1e-12))
-    return f"{np.expm1(losses.mean()):+.2%} ({low:+.2%}, {high:+.2%})"
+def _simulate(ids: np.ndarray, model: nn.Module, name: str, scenario: Path) -> dict[str, float]:
+    """The simulator's count for a token, from the experts that ran: `[windows, tokens, layers, k]`."""
+    workload = {"requests": len(ids), "prefilled": True}
+    if name == "near":
+        # `Machine` deals sequences to the 2 nodes in turn, and the simulator to the 8 GPUs.
+        ids = ids[np.arange(len(ids)).reshape(-1, 4, 2).swapaxes(1, 2).ravel()]
+        workload |= {"concurrency": len(ids), "start": "together"}
+    shape = model_mapping(model)
+    trace = Trace.from_requests(list(ids), shape["experts"], provenance=Provenance(model="token", config=shape))
+    figures = moesim.build(scenario, {"trace": trace, "workload": workload}, "exact").run().figures
+    loads = np.stack([np.bincount(layer.ravel(), minlength=shape["experts"]) for layer in np.moveaxis(ids, 2, 0)])
+    return {
+        "count": figures[COUNTED[name]] / ids[..., 0, 0].size,
+        "imbalance": figures["load_imbalance"],
+        "dead experts": int((loads < DEAD_LOAD * loads.mean()).sum()),
+    }
 
 
-def token(text: Path, folder: Path, *seeds: str) -> None:
-    """Against the plain model of the same seed, routed exactly. Intervals are over windows of 128 tokens."""
-    machines = {name: Machine.of(ROOT / "scenarios" / f"quality-{name}.yaml") for name in FLAT}
-    for seed in seeds or sorted(path.name.removeprefix("plain-") for path in folder.glob("plain-*")):
-        plain = load_checkpoint(folder / f"plain-{seed}" / runs.FINAL)
-        windows = TokenTask(plain.model.config, text, torch.device("cpu"), plain.tokenizer).windows("test", 10**5)
-        for name, machine in machines.items():
-            if not (path := folder / f"{name}-{seed}" / runs.FINAL).exists():
-                continue
-            exact, before = _score(plain, machine, windows, 0.0)
-            print(f"seed {seed}, {name}: perplexity {np.exp(exact.mean()):.2f}, {before:.2f} experts not at hand")
-            rows = {"trained": (load_checkpoint(path), None)} | {f"flat {b}": (plain, b, "logit") for b in FLAT[name]}
-            if (name, seed) == ("resident", "0"):
-                rows |= {f"1.5 by {by}": (plain, 1.5, "logit", by) for by in ("posterior", "margin")}
-            for label, (checkpoint, *options) in rows.items():
-                losses, away = _score(checkpoint, machine, windows, *options)
-                print(label, f"{before / away:.2f}× fewer", _rise(losses - exact), sep=" | ", flush=True)
+def _interval(values: pd.Series) -> str:
+    return f"{values.mean():.2f} ± {stats.t.ppf(0.975, len(values) - 1) * values.sem():.2f}"
+
+
+def _served(model: nn.Module, machine: Machine, windows: Tensor, bonus: float | None) -> tuple[Tensor, float]:
+    """The logits, and a token's misses."""
+    machine.policy.bonus = bonus
+    with machine.beside(model, windows.shape[1]) as served:
+        logits = model(windows)[0]
+    return logits, np.concatenate(served.away).sum() / windows.numel()
 
 
 def text(books: Path, folder: Path, characters: int = 30_000) -> None:

@@ -1,6 +1,6 @@
-# The shipped token model, trained on beside two nodes of four GPUs.
+# The token model's last steps, beside two nodes of four GPUs. Train token-start first.
 data: ../../data/text
-init: ../../checkpoints/bayes-token.safetensors
+init: ../../runs/token-start/checkpoint.safetensors
 model: {kind: token}
-machine: {scenario: ../quality-near.yaml, weight: 0.08}
-train: {steps: 300, batch: 16, learning_rate: 0.002, anneal: 0, save_every: 300}
+machine: {scenario: ../quality-near.yaml, weight: 0.05}
+train: {steps: 300, batch: 8, learning_rate: 0.003, anneal: 0, save_every: 300}

@@ -1,7 +1,7 @@
-# The shipped token model, trained on beside a cache that holds a quarter of its experts.
+# The token model's last steps, beside a cache that holds a quarter of its experts. Train token-start first.
 data: ../../data/text
-init: ../../checkpoints/bayes-token.safetensors
+init: ../../runs/token-start/checkpoint.safetensors
 model: {kind: token}
-machine: {scenario: ../quality-resident.yaml, weight: 0.08}
+machine: {scenario: ../quality-resident.yaml, weight: 0.07}
 # One GPU gains nothing from an even load, and a cache loses by it.
-train: {steps: 300, batch: 16, learning_rate: 0.002, anneal: 0, balance: 0, save_every: 300}
+train: {steps: 300, batch: 8, learning_rate: 0.003, anneal: 0, balance: 0, save_every: 300}

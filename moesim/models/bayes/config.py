@@ -75,7 +75,7 @@ class AdapterConfig(Section):
 
 class MachineConfig(Section):
     scenario: str  # relative to the config file
-    weight: float = Field(0.1, ge=0)  # in the loss, of the probability of experts that are not at hand
+    weight: float = Field(0.07, ge=0)  # the loss, in nats, of one expert that is not at hand in every layer
 
 
 class Schedule(Section):

@@ -1,8 +1,7 @@
 """The machine that a router is trained beside: a scenario's cache or nodes, and its `routing: nearby`.
 
-The machine is the router's prior over the experts: one that is at hand is `PRIOR_ODDS` times as likely. Training
-lowers the probability that the router's scores and that prior together leave on the others. Its gradient is largest
-for the tokens that could go either way.
+The experts that run in training are those that the policy picks. The loss gains a smooth count of those that were not
+at hand, whose gradient falls on the tokens that could go either way.
 """
 
 from collections.abc import Iterator
@@ -27,15 +26,15 @@ from moesim.policies.routing._nodes import nodes_holding
 from moesim.policies.routing.nearby import Nearby, prefer
 from moesim.scenario import load_scenario
 
-PRIOR_ODDS = 8.0
+SOFTNESS = 0.4  # the width of the smooth count's step, relative to `nearby`'s default bonus
 
 
 @dataclass
 class Served:
-    """What the routers did on the machine, with an entry for each that fired."""
+    """What the routers did on the machine, with an entry for each call of a router."""
 
-    mass: list[Tensor] = field(default_factory=list)  # the mean probability of experts that were not at hand
-    away: list[np.ndarray] = field(default_factory=list)  # [sequences] how many of those ran
+    away: list[np.ndarray] = field(default_factory=list)  # [sequences] experts that ran and were not at hand
+    smooth_away: list[Tensor] = field(default_factory=list)  # their mean for a token, with a gradient
 
 
 class Machine:
@@ -72,7 +71,7 @@ class Machine:
 
     @property
     def description(self) -> str:
-        """All that decides what it answers."""
+        """The settings that decide which experts run, for a run's fingerprint."""
         room = self.cache and (self.cache.policy.name, self.cache.unpinned_room.tolist())
         return repr((vars(self.policy), room, self.near.tobytes()))
 
@@ -83,14 +82,13 @@ class Machine:
 
         def visit(layer: int, call: Call, routing: Routing) -> Routing:
             self._check(len(gates.routers), routing.logits.shape[1], routing.ids.shape[1])
-            # `gates` asks a router again to learn its ways, which must not use up a noisy one's draws.
+            # `gates` probes a router with extra calls, which must not use up a sampling router's random numbers.
             with torch.random.fork_rng([call.inputs.device] if call.inputs.is_cuda else []):
                 scores = gates.scores(layer, call, routing)
                 shares = scores / scores.gather(1, routing.ids.clamp(min=0)).sum(1, keepdim=True)
                 ids, at_hand = self.serve(layer, shares.detach().double().cpu().numpy(), length)
                 changed = gates.changed(layer, call, routing, ids, np.ones(len(ids), bool), np.zeros_like(ids))
-            near = (scores * torch.as_tensor(at_hand).to(scores)).sum(1) / scores.sum(1)
-            served.mass.append(((1 - near) / (1 - near + PRIOR_ODDS * near)).mean())
+            served.smooth_away.append(smooth_away(self.policy, shares, at_hand, ids.shape[1]).mean())
             served.away.append(np.take_along_axis(~at_hand, ids, 1).reshape(len(ids) // length, -1).sum(axis=1))
             return changed
 
@@ -115,6 +113,19 @@ class Machine:
                 f"The machine's scenario is for layers, experts and top k of {wanted}, and the model has {shape}. "
                 "Give the scenario this model's `trace` or `model`."
             )
+
+
+def smooth_away(policy: Nearby, shares: Tensor, at_hand: np.ndarray, top_k: int) -> Tensor:
+    """`[tokens]`: how many experts the policy picks that are not at hand, with a sigmoid in place of each comparison.
+
+    The j-th best of them runs if it beats the (k + 1 − j)-th best expert at hand by more than the bonus.
+    """
+    values = shares.clamp(min=1e-30).log() if policy.to == "logit" else shares
+    held = torch.as_tensor(at_hand, device=values.device)
+    away = values.masked_fill(held, -torch.inf).topk(top_k).values
+    rivals = values.masked_fill(~held, -torch.inf).topk(top_k).values.flip(1)
+    lead = away - rivals - torch.as_tensor(policy.boost(top_k)).to(values).reshape(-1, 1)
+    return (lead / (SOFTNESS * policy.default_bonus(top_k))).sigmoid().sum(1)
 
 
 @compiled

@@ -93,7 +93,7 @@ def fit(header: Header, course: Course, folder: Folder) -> tuple[Model, Header]:
     """Train to the last step or until the time is up, from the start or from `folder`'s unfinished checkpoint."""
     config, schedule, out = header.config, header.config.train, folder.path
     model, optimizer, header = _start(header, course, out / UNFINISHED)
-    earlier = _initial(course.config).header.step if config.init else 0  # its batches are not dealt again
+    earlier = _initial(course.config).header.step if config.init else 0  # so that its batches are not repeated
     for step in range(header.step, schedule.steps):
         misfit, loss = _losses(model, course, _batch(course, earlier + step), step)
         optimizer.zero_grad()
@@ -140,7 +140,7 @@ def _losses(model: Model, course: Course, batch: tuple[Tensor, Tensor], step: in
     loss = misfit + beta(step, schedule) * (kl / task.examples)
     loss = loss + schedule.balance * sum(map(load_balancing_loss, routings))
     if served and config.machine:
-        loss = loss + config.machine.weight * torch.stack(served.mass).mean()
+        loss = loss + config.machine.weight * torch.stack(served.smooth_away).mean()
     return misfit, loss
 
 

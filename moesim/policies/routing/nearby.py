@@ -39,7 +39,10 @@ class Nearby(Routing):
         return ids
 
     def boost(self, top_k: int) -> float:
-        return (1 / top_k**2 if self.to == "weight" else 1 / top_k) if self.bonus is None else self.bonus
+        return self.default_bonus(top_k) if self.bonus is None else self.bonus
+
+    def default_bonus(self, top_k: int) -> float:
+        return 1 / top_k**2 if self.to == "weight" else 1 / top_k
 
     def values(self, scores: np.ndarray) -> np.ndarray:
         """What the bonus is added to, from scores whose top k sum to 1."""

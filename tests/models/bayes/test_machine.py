@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -8,7 +9,8 @@ from tiny_models import WORDS, save_tiny
 from moesim import load_results
 from moesim.models.bayes.adapted import load_adapted
 from moesim.models.bayes.checkpoint import load_checkpoint
-from moesim.models.bayes.machine import Machine
+from moesim.models.bayes.machine import Machine, smooth_away
+from moesim.policies.routing.nearby import Nearby, prefer
 from moesim.trace import load_trace
 
 LINK = {"bandwidth": "1 GB/s", "latency": "0 us"}
@@ -35,13 +37,25 @@ def tune(cli, configs, trained, tmp_path):
 
 
 @pytest.mark.parametrize("system", [CACHE, NODES], ids=["a cache", "two nodes"])
-def test_the_machine_as_a_prior_keeps_routers_to_the_experts_at_hand(tune, tmp_path, system):
+def test_the_machine_keeps_routers_to_the_experts_at_hand(tune, tmp_path, system):
     away = []
     for weight in (0, 3):
         assert tune(scenario(tmp_path, **system), "--set", f"machine.weight={weight}", out=str(weight)).code == 0
         away.append(json.loads((tmp_path / str(weight) / "metrics.json").read_text())["test"]["not_at_hand"])
     assert away[1] < 0.9 * away[0]
     assert str(tmp_path).encode() not in (tmp_path / "3" / "checkpoint.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("to", ["weight", "logit"])
+def test_the_smooth_count_tends_to_the_policys_own(monkeypatch, to):
+    monkeypatch.setattr("moesim.models.bayes.machine.SOFTNESS", 1e-9)
+    rng, policy = np.random.default_rng(0), Nearby(to=to)
+    shares, at_hand, ids = rng.random((200, 6)), rng.random((200, 6)) < 0.4, np.zeros((200, 3), np.int64)
+    for values, held, chosen in zip(policy.values(shares), at_hand, ids, strict=True):
+        prefer(values, held, policy.boost(3), chosen)
+    away = np.take_along_axis(~at_hand, ids, 1).sum(1)
+    assert set(away) == {0, 1, 2, 3}
+    assert smooth_away(policy, torch.tensor(shares), at_hand, 3).numpy() == pytest.approx(away)
 
 
 def test_a_run_that_stops_for_time_ends_where_an_unbroken_one_does_but_not_on_another_machine(tune, tmp_path):
