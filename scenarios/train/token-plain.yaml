@@ -2,4 +2,4 @@
 data: ../../data/text
 init: ../../runs/token-start/checkpoint.safetensors
 model: {kind: token}
-train: {steps: 300, batch: 8, learning_rate: 0.003, anneal: 0, balance: 0, save_every: 300}
+train: {steps: 300, batch: 8, learning_rate: 0.003, anneal: 0, save_every: 300}

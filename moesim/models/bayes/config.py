@@ -75,7 +75,7 @@ class AdapterConfig(Section):
 
 class MachineConfig(Section):
     scenario: str  # relative to the config file
-    weight: float = Field(0.07, ge=0)  # the loss, in nats, of one expert that is not at hand in every layer
+    weight: float = Field(0.05, ge=0)  # the loss, in nats, of one expert that is not at hand in every layer
 
 
 class Schedule(Section):
