@@ -7,8 +7,10 @@ what they need inside that function, so that `--help` is quick.
 import atexit
 import gc
 import pkgutil
+import shlex
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
 
@@ -42,8 +44,19 @@ for _module in (each for each in pkgutil.iter_modules(__path__) if not each.name
     _group.command(_module.name.removeprefix("trace_"), short_help=_summary)(_command)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("moesim", version("moesim"))
+        raise typer.Exit
+
+
 @app.callback()
-def _hold_outputs(context: typer.Context) -> None:
+def _hold_outputs(
+    context: typer.Context,
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
     context.with_resource(held)
 
 
@@ -62,7 +75,9 @@ def main() -> None:
     except ModuleNotFoundError as error:
         if error.name not in _EXTRAS:
             raise
-        _refuse(f"This needs {error.name}. In moesim's folder, run: pip install '.[{_EXTRAS[error.name]}]'")
+        # This Python's pip finds moesim installed, and adds only the extra. Another's would look for it in a registry.
+        pip = shlex.join([sys.executable, "-m", "pip", "install", f"moesim[{_EXTRAS[error.name]}]"])
+        _refuse(f"This needs {error.name}. Run: {pip}")
 
 
 def _refuse(message: str) -> None:

@@ -27,3 +27,7 @@ def test_every_key_of_a_scenario_has_a_row(cli):
 
 def test_the_list_of_commands_cuts_no_description_short(cli):
     assert not [line for line in cli("--help").out.splitlines()[1:] if line.endswith("...")]
+
+
+def test_it_says_its_version(cli):
+    assert re.fullmatch(r"moesim \d+\.\d+\.\d+\n", cli("--version").out)

@@ -50,7 +50,7 @@ def test_an_option_of_other_models_is_refused(capture):
 def test_without_the_extra_it_says_how_to_install_it(capture, monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     monkeypatch.delitem(sys.modules, "moesim.models.gguf.llama_cpp", raising=False)
-    assert "pip install '.[gguf]'" in capture()[0].err
+    assert "-m pip install 'moesim[gguf]'" in capture()[0].err
 
 
 def test_it_needs_no_torch():
