@@ -11,7 +11,7 @@ from types import ModuleType
 
 from moesim.errors import InputError
 
-_loaded: dict[str, str] = {}  # digests, by path
+_loaded: list["Plugin"] = []  # the last to run here, since each may have taken a name from an earlier one
 
 
 @dataclass(frozen=True)
@@ -25,23 +25,28 @@ class Plugin:
     def digest(self) -> str:
         return hashlib.sha256(self.source).hexdigest()
 
-    def load(self) -> None:
-        """Run the file, which registers the policies that it defines, unless this process already has."""
-        if _loaded.get(self.path) == self.digest:
-            return
+    def run(self) -> None:
+        """This registers the policies that the file defines."""
         module = ModuleType(f"plugin_{self.digest[:12]}")
         sys.modules[module.__name__] = module
         module.__file__ = self.path
         with blamed_on([self]):
             exec(compile(self.source, self.path, "exec"), vars(module))
-        _loaded[self.path] = self.digest
 
 
 def load_plugins(paths: Sequence[Path | str]) -> list[Plugin]:
     plugins = [Plugin(str(path), Path(path).read_bytes()) for path in paths]
-    for plugin in plugins:
-        plugin.load()
+    _loaded.clear()  # so may a class that the caller defined
+    ensure_loaded(plugins)
     return plugins
+
+
+def ensure_loaded(plugins: Sequence[Plugin]) -> None:
+    if list(plugins) != _loaded:
+        _loaded.clear()
+        for plugin in plugins:
+            plugin.run()
+        _loaded[:] = plugins
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from moesim.scenario import Comparison, Run
 from moesim.scenario.inputs import Inputs
 from moesim.scenario.origin import portable
 from moesim.study import startup
-from moesim.study.plugins import Plugin, blamed_on
+from moesim.study.plugins import Plugin, blamed_on, ensure_loaded
 from moesim.study.record import Record
 from moesim.study.results import Results, run_file
 from moesim.study.trust import hit_rate_spread
@@ -42,8 +42,7 @@ class Task:
 
     def do(self, inputs: Inputs, simulate: Callable[[Job], Outcome] = simulate) -> Record:
         run = self.run
-        for plugin in self.plugins:  # this may be another process
-            plugin.load()
+        ensure_loaded(self.plugins)  # this may be another process
         offer(self.given)
         policies = [find(each.kind, each.name) for each in run.scenario.choices(run.label)]
         row = first_cells(run)

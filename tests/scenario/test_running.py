@@ -108,6 +108,13 @@ def test_a_plugin_adds_a_policy_with_options(scenario, tmp_path):
     assert moesim.run(path, plugins=[plugin])["hits"].tolist() == [3, 0]
 
 
+def test_two_versions_of_a_plugin_can_take_turns_in_one_process(scenario, tmp_path):
+    (first := tmp_path / "first.py").write_text(PLUGIN)
+    (second := tmp_path / "second.py").write_text(PLUGIN.replace("[self.skip]", "[1]"))
+    path = scenario("policies: {mine: {cache: newest}}")
+    assert [moesim.run(path, plugins=[each])["hits"].item() for each in (first, second, first)] == [3, 0, 3]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
