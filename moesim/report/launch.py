@@ -63,6 +63,10 @@ class Launch:
         return self.scenario.speculation.drafts if self.scenario.speculation else 0
 
     @property
+    def needs_draft_model(self) -> bool:
+        return bool(self.drafts) and not self.scenario.model.draft_layers
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The requests and the tokens of an attention group's step."""
         workload = self.site.workload(self.scenario.workload)
@@ -102,6 +106,8 @@ class Launch:
         if self.nodes > 1:
             headless = " Add --headless after the first." * (engine == "vllm")
             yield f"# On each of a server's {self.nodes} nodes, with RANK from 0, and HEAD as the first.{headless}"
+        if self.needs_draft_model:
+            yield "# DRAFT is an EAGLE-3 head for the model. If it has draft layers of its own, set model.draft_layers."
         yield (_sglang if engine == "sglang" else _vllm)(self, shlex.quote(model))
 
 
@@ -140,7 +146,8 @@ def _sglang(launch: Launch, model: str) -> str:
         "--enable-two-batch-overlap": pool.parallel.overlap,
         "--enable-dp-lm-head": groups > 1,
         "--moe-dense-tp-size": groups > 1 and pool.parallel.attention == 1 and bool(launch.all_to_all) and 1,
-        "--speculative-algorithm": launch.drafts and "EAGLE",
+        "--speculative-algorithm": launch.drafts and ("EAGLE3" if launch.needs_draft_model else "EAGLE"),
+        "--speculative-draft-model-path": launch.needs_draft_model and "DRAFT",
         "--speculative-num-steps": launch.drafts,
         "--speculative-eagle-topk": launch.drafts and 1,
         "--speculative-num-draft-tokens": launch.drafts and launch.drafts + 1,
@@ -166,6 +173,7 @@ def _vllm(launch: Launch, model: str) -> str:
     stage, pool, (batch, tokens) = launch.site.stages[0].system, launch.site.pool, launch.limits
     backend = launch.all_to_all and f"{launch.all_to_all}_{'low_latency' if launch.low_latency else 'high_throughput'}"
     balances, role = not launch.in_order and stage.units > 1, {"prefill": "kv_producer", "decode": "kv_consumer"}
+    drafter = {"method": "eagle3", "model": "DRAFT"} if launch.needs_draft_model else {"method": "mtp"}
     flags: Flags = {
         "--tensor-parallel-size": pool.parallel.attention,
         "--data-parallel-size": stage.groups > 1 and stage.groups,
@@ -179,7 +187,7 @@ def _vllm(launch: Launch, model: str) -> str:
         "--max-num-batched-tokens": batch * (1 + launch.drafts) if pool.role == "decode" else tokens,
         "--gpu-memory-utilization": launch.memory_share(stage.engine.reserve),
         "--kv-cache-dtype": stage.model.kv_bits == 8 and "fp8",
-        "--speculative-config": launch.drafts and _json(method="mtp", num_speculative_tokens=launch.drafts),
+        "--speculative-config": launch.drafts and _json(**drafter, num_speculative_tokens=launch.drafts),
         "--kv-transfer-config": pool.role in role and _json(kv_connector="NixlConnector", kv_role=role[pool.role]),
         "--nnodes": launch.nodes > 1 and launch.nodes,
         "--node-rank": launch.nodes > 1 and "$RANK",

@@ -152,6 +152,15 @@ def test_each_pool_of_a_fleet_gets_its_own_placement_and_commands(compare):
     assert """--enable-eplb --eplb-config '{"num_redundant_experts":8}' --max-num-seqs 64""" in decode
 
 
+@pytest.mark.parametrize("draft_layers", [0, 1])
+def test_a_model_with_no_draft_layers_is_given_a_head_to_speculate_with(compare, draft_layers):
+    model = {"preset": "deepseek-v2-lite", "layers": 2, "draft_layers": draft_layers}
+    files, sglang = launched(compare, model, speculation=SPLIT["speculation"])
+    vllm = (files[0].parent / "../vllm/launch.txt").read_text()
+    assert ("EAGLE3 --speculative-draft-model-path DRAFT" in sglang) == (not draft_layers)
+    assert ('"method":"mtp"' if draft_layers else '"method":"eagle3","model":"DRAFT"') in vllm
+
+
 def test_a_layout_that_would_not_start_gets_its_cause_and_no_command(compare):
     _, text = launched(compare, {"preset": "deepseek-v2-lite", "layers": 2, "heads": 6}, parallel={"attention": 4})
     assert text.startswith("# SGLang would not start this: 6 attention heads") and "launch_server" not in text
