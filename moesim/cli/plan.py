@@ -1,6 +1,7 @@
 """`moesim plan`."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import partial
 from math import inf
@@ -37,6 +38,12 @@ def _fleet(text: str, **settings: Any) -> Any:
     return typer.Option(help=f"A fleet: {text}", **settings)
 
 
+def _build(text: str) -> int:
+    if not re.fullmatch(r"b?[1-9]\d{0,5}", text):
+        raise typer.BadParameter("Give the number that `llama-server --version` prints, such as b9600 or 9600.")
+    return int(text.removeprefix("b"))
+
+
 def command(
     invocation: typer.Context,
     scenario: Annotated[Path | None, typer.Argument(help="A YAML file; or none, for a machine or a fleet.")] = None,
@@ -53,7 +60,7 @@ def command(
     pcie: Annotated[str | None, _machine("the first GPU's slot, such as 4.0x4.")] = None,
     cores: Annotated[int | None, _machine("the CPU's.", min=1, max=4096)] = None,
     backend: Annotated[str | None, _machine("cuda, rocm, vulkan, metal or sycl.")] = None,
-    build: Annotated[int | None, _machine("llama.cpp's build number.", min=1, max=10**6)] = None,
+    build: Annotated[int | None, _machine("llama.cpp's, such as b9600.", parser=_build, metavar="BUILD")] = None,
     presets: Annotated[Path | None, _machine("your own presets, such as `moesim fit` writes.")] = None,
     rig: Annotated[str | None, _machine("which machine of those presets.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One machine, or a fleet: print JSON.")] = False,
@@ -104,8 +111,11 @@ def command(
         run.scenario(scenario, overrides, limits, listed, model, plugins or [])
         return
     if not (model and gpu and len(gpu) == 1 and gpus and prompt and output):
+        needed = {"--model": model, "one --gpu": len(gpu or ()) == 1, "--gpus": gpus}
+        needed |= {"--prompt": prompt, "--output": output}
         raise InputError(
-            "A fleet needs all of: --model deepseek-v3 --gpu h200-sxm --gpus 32 --prompt 4096 --output 512. "
+            f"A fleet needs {' and '.join(name for name, given in needed.items() if not given)}, as in: "
+            "--model deepseek-v3 --gpu h200-sxm --gpus 32 --prompt 4096 --output 512. "
             "For one machine with several GPUs, repeat --gpu instead."
         )
     share = acceptance and _quantity("--acceptance", acceptance, units.SHARES, "75%")

@@ -80,7 +80,7 @@ class Preset(Spec):
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, str):
+        if isinstance(value, str | int):  # YAML reads `gpu: 4090` as a number
             value = {"preset": value}
         if not isinstance(value, dict) or "preset" not in value:
             return value

@@ -49,7 +49,7 @@ def test_when_nothing_meets_the_limits_it_gives_the_nearest_and_no_winner(cli, t
     ("options", "message"),
     [
         (("--model", "deepseek-v3", "--gpu", "l4", "--gpus", 4, "--prompt", 9, "--output", 9), "holds the model"),
-        ((*SMALL, "--gpus", 2), "A fleet needs all of"),
+        ((*SMALL, "--gpus", 2), "A fleet needs --prompt and --output, as in"),
         ((*ASKED, "--ram", "64 GB"), "does not take --ram"),
         ((*ASKED, "--acceptance", "150%"), "acceptance"),
         ((*ASKED, "--set", "engine.preset=vllm"), "Use --engine"),

@@ -135,6 +135,12 @@ def test_a_file_that_is_no_config_is_refused(tmp_path, content):
         load_model(path)
 
 
+@pytest.mark.parametrize("name", ["modle.gguf", "models/config.json", "./absent"])
+def test_a_missing_file_is_not_taken_for_a_misspelt_preset(name):
+    with pytest.raises(InputError, match="There is no file or folder"):
+        load_model(name)
+
+
 def test_an_impossible_shape_is_refused_in_one_plain_sentence():
     with pytest.raises(InputError, match=r"^mixtral-8x7b: top_k is 9, but a layer has only 8 experts\.$"):
         load_model("mixtral-8x7b", top_k=9)

@@ -34,6 +34,11 @@ def test_own_presets_reach_the_parts_that_a_machine_and_the_defaults_imply(tmp_p
     assert gpu.bandwidth == 3350e9
 
 
+def test_a_gpu_named_by_its_number_is_pointed_to_its_preset(tmp_path):
+    with pytest.raises(InputError, match="Did you mean 'rtx-4090'"):
+        with_own(tmp_path, "gpus: {}", "{gpu: 4090}")
+
+
 def test_own_presets_may_add_a_gpu(tmp_path):
     text = "gpus: {Mine: {memory: 8 GB, bandwidth: 1 TB/s, flops: 9 TFLOP/s}}"
     assert with_own(tmp_path, text, "{gpu: mine}").hardware.gpu[0].flops == 9e12

@@ -46,7 +46,9 @@ def model_fields(name: str, folder: Path) -> dict[str, Any]:
         raise InputError(
             f"{name} has no {_CONFIG}." + (f" Name a file in it, such as {Path(name, example)}." if example else "")
         )
-    if name.count("/") != 1 or name.lower().endswith((".json", ".gguf")) or name[0] in "./~":
+    if name.lower().endswith((".json", ".gguf")) or name.startswith((".", "/", "~")):
+        raise InputError(f"There is no file or folder at {path}.")
+    if name.count("/") != 1:
         raise InputError(f"'{name}' is not a preset, a file or a Hugging Face id. {suggest(name, presets('models'))}")
     config, tensors = _download(name)
     with located(name):

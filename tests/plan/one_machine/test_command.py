@@ -50,6 +50,12 @@ def test_the_gpu_takes_the_last_layers_that_it_has_room_for(plan, options, layer
     assert found["n_cpu_moe"] == 32 - layers and found["ram_bytes"] == approx((32 - layers) * 1.409e9, rel=0.01)
 
 
+def test_a_build_is_given_as_llama_cpp_names_it(plan, cli):
+    options = (*QWEN, "--gpu", "rtx-4060", "--ram", "64 GB")
+    assert plan(*options, "--build", "b9600") == plan(*options, "--build", 9600) != plan(*options)
+    assert "such as b9600" in cli("plan", *options, "--build", "0278d8362").err
+
+
 def test_a_model_too_large_for_ram_pages_and_has_no_speed(plan, cli):
     options = (*QWEN, "--gpu", "rtx-4060", "--ram", "12 GB DDR4-3200")
     found = plan(*options)
