@@ -72,8 +72,8 @@ class Validation:
         table = self.compared(stage)
         table = table.assign(error=table["error"].abs())
         if not self.averages:
-            totals = table["family"] if self.is_published else "rows"
-            table = pd.concat([table, table.assign(group="all " + totals)])
+            totals = table["family"] + ", in all" if self.is_published else "all rows"
+            table = pd.concat([table, table.assign(group=totals)])
         groups = table.groupby("group", sort=False)
         summary = groups["error"].agg(rows="size", median="median", mean="mean", worst="max")
         if self.averages:

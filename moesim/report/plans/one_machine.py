@@ -9,7 +9,7 @@ from moesim.plan.one_machine.prediction import Speed
 from moesim.report.text import aligned, number, printable
 
 _PARTS = {
-    "gpu": "the GPU's work on weights",
+    "gpu": "the GPU's work on weights, and its launches",
     "attention": "attention on the GPU",
     "cpu": "the CPU's work on weights in RAM",
     "cpu_attention": "attention on the CPU",
