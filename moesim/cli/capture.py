@@ -92,6 +92,11 @@ def command(
 
     from moesim.models.prompts import Sampling, read_prompts
 
+    if prompts.is_dir():
+        raise InputError(
+            f"{prompts} is a folder, and {model} is not the checkpoint of a token or image model, which could read "
+            "one. Name the checkpoint.safetensors that `moesim train` wrote, or a file with a prompt a line."
+        )
     profiled = read_prompts(profile)[:requests] if profile else []  # before torch loads, to refuse a bad file at once
     texts = profiled + read_prompts(prompts)[:requests]
     sampling = Sampling(new_tokens, batch_size, temperature, seed, chat, system)

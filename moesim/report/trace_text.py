@@ -15,7 +15,7 @@ def describe_trace(path: Path, summary: dict[str, Any]) -> Iterator[str]:
     if (skew := summary["skew"])["by_rank"]:
         yield (
             f"Skew      A layer's busiest expert has {skew['max_over_mean']:.2f}× the mean load, and its busiest "
-            f"quarter {skew['top_quarter_share']:.1%} of all. {skew['unused_experts']:,} experts are never used."
+            f"quarter {skew['top_quarter_share']:.1%} of all. Experts never used: {skew['unused_experts']:,}."
         )
     reuse, affinity = summary["reuse"], summary["affinity"]
     yield "Reuse     " + _against_shuffle(reuse, "of a token's experts were the last token's", "temporal locality")

@@ -183,6 +183,10 @@ def test_a_prompt_past_the_context_is_refused_by_its_line(capture):
     assert outcome.code == 2 and "p.txt, line 3: 62 tokens" in outcome.err
 
 
+def test_a_data_folder_beside_a_misnamed_checkpoint_blames_the_checkpoint(capture):
+    assert "quick is not the checkpoint" in capture("--prompts", ".", model="quick").err
+
+
 def test_a_dense_model_is_refused(capture, tmp_path):
     save_tiny("llama", tmp_path / "dense")
     outcome = capture(model=tmp_path / "dense")
