@@ -22,8 +22,9 @@ class Posterior(Routing):
 
     Where experts are offloaded, it drops missing ones from the decode steps that are on course to overrun a deadline,
     which are the steps that set p99. The deadline is `tpot`, or else the soonest that changes about `budget` of the
-    gate weight. A step runs late rather than drop one of the tenth of misses that matter most. Over several nodes, it
-    drops the transfers that carry least, to keep `internode` of those bytes.
+    gate weight. The default is small, because some text loses several times more than other text to the same drops. A
+    step runs late rather than drop one of the tenth of misses that matter most. Over several nodes, it drops the
+    transfers that carry least, to keep `internode` of those bytes; `budget` does not limit that.
 
     A dropped expert's weight goes to no other, which changes Granite's output less than a swap or a rescaling does.
     """
