@@ -13,6 +13,7 @@ TABLE = "known_errors.csv"
 _WORDS = {"family": "model family", "gpu": "GPU", "engine": "engine", "layout": "layout"}
 # TPOT's median error with no row of that family, architecture or engine in the fit, as in docs/findings/accuracy.md.
 _UNSEEN = {"family": "7 to 16%", "gpu": "7 to 41%", "engine": "10 to 16%"}
+_SPLIT = "Over all split fleets, time to first token has had a median error of 49%, or 63% with data-parallel decode."
 
 
 class Kind(NamedTuple):
@@ -52,6 +53,8 @@ def nearest_errors(system: System) -> Iterator[str]:
         f"{row['gpu']} with {row['engine']}, {row['layout']}), each left out of the fit, the median error is "
         f"{row['tpot']}% for time per output token and {row['ttft']}% for time to first token."
     )
+    if "layout" in differs and kind.layout.startswith("split"):
+        yield _SPLIT
 
 
 @cache

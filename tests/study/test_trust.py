@@ -37,6 +37,12 @@ def test_a_server_outside_what_was_validated_says_so_with_the_error_of_the_neare
     assert "no measured server has its model family" in said(hardware="dgx-h100")
 
 
+def test_a_split_fleet_is_not_left_with_the_error_of_servers_that_are_not_split():
+    fleet = {"model": "qwen3-30b-a3b", "hardware": "dgx-h100"}
+    assert "all split fleets" in said(**fleet, servers=[{"role": role, "gpus": 4} for role in ("prefill", "decode")])
+    assert "split" not in said(**fleet)
+
+
 def test_given_costs_claim_no_error_and_credit_no_gpu():
     text = said(costs={"shared": "1 ms", "expert": "1 ms"}, hardware={"gpu": "rtx-4090"})
     assert "own `costs`" in text and "Known error" not in text and "GPU rtx-4090" not in text
