@@ -23,8 +23,8 @@ def make_optimizer(model: nn.Module, config: Config, state: dict[str, Tensor]) -
     parameters = [value for values in groups.values() for value in values]
     for name, saved in state.items():
         index, part = name.split("/")
-        value = parameters[int(index)]
-        optimizer.state[value][part] = saved.to(value.device, copy=True)
+        parameter = parameters[int(index)]
+        optimizer.state[parameter][part] = saved.to(parameter.device, copy=True)
     return optimizer
 
 
