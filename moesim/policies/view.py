@@ -13,7 +13,6 @@ from moesim.compiled import Floats, Hook, Ints, Struct, compiled
 from moesim.policies.base import Policy
 from moesim.policies.history import History
 from moesim.policies.keys import ABSENT, CACHED, PINNED
-from moesim.policies.likeliest import Likeliest
 from moesim.policies.step import Step
 from moesim.system import formulas
 
@@ -112,7 +111,7 @@ class Fired(Struct):
     def __init__(self, step: Step) -> None:
         layers, experts, self.step = step.trace.layers, step.trace.experts, step
         self.needed, self.loads, self.missing = np.zeros((3, experts + 1), np.int64)
-        self.answer, self._likeliest = np.zeros((layers + 1) * experts + 1), dict[tuple[str, float, int], Likeliest]()
+        self.answer = np.zeros((layers + 1) * experts + 1)
 
     def give(self, values: Iterable[int]) -> int:
         """Put a Python policy's answer in `answer`. Return its length."""
@@ -165,19 +164,6 @@ class Fired(Struct):
     def chance(self, name: str) -> np.ndarray:
         """`[experts]`: by a signal of probabilities, the chance that any of the step's tokens uses each expert."""
         return self.step.reader(name).chance(self.layer).copy()
-
-    def chances(self, names: tuple[str, ...]) -> np.ndarray:
-        """`[len(names), experts]`: `chance` for several signals."""
-        return np.array([self.chance(name) for name in names])
-
-    def likely(self, name: str, tail: float, most: int) -> list[int]:
-        """The union, likeliest first, of each token's smallest set that leaves out only `tail` of a signal's sum.
-
-        No token adds more than `most` experts.
-        """
-        if (wish := (name, tail, most)) not in self._likeliest:
-            self._likeliest[wish] = Likeliest(self.step, *wish)
-        return self.answer[: self._likeliest[wish].guess(self)].tolist()
 
 
 class GpuPolicy(Policy):

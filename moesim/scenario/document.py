@@ -19,6 +19,7 @@ Place = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
 _PLAIN = {_TAG + kind for kind in ("null", "bool", "int", "float", "str", "seq", "map")}
 _TAB_AFTER_TEXT = re.compile(r"(?<=\S) *\t[ \t]*")  # YAML allows it, and ruamel.yaml does not
+_OPENS_TOO_MANY = re.compile(rf"(\[\s*){{{MAX_DEPTH + 1}}}")
 _TOO_MANY = f"with aliases expanded, this is past the limit of {MAX_VALUES:,} values."
 _TOO_DEEP = f"the nesting is past the limit of {MAX_DEPTH} levels. Flatten it."
 
@@ -45,6 +46,8 @@ def parse_document(text: str, name: str) -> Document:
     document, yaml = Document(name), YAML(typ="safe", pure=True)
     if sum(map(text.count, (",", ": ", "- "))) > 2 * MAX_VALUES:  # parsing them would take many seconds
         raise InputError(f"{name}: {_TOO_MANY}")
+    if _OPENS_TOO_MANY.search(text):  # as would these
+        raise InputError(f"{name}: {_TOO_DEEP}")
     text = _TAB_AFTER_TEXT.sub(" ", text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
     try:
         roots = [root for root in yaml.compose_all(text) if root.tag != _TAG + "null"]

@@ -31,3 +31,9 @@ def test_the_list_of_commands_cuts_no_description_short(cli):
 
 def test_it_says_its_version(cli):
     assert re.fullmatch(r"moesim \d+\.\d+\.\d+\n", cli("--version").out)
+
+
+def test_policies_lists_each_kind_with_its_default_and_options(cli):
+    listed = cli("policies").out
+    assert "cache (default: lru)" in listed and "balancer (default: least-loaded)" in listed
+    assert "Options: shallow: 4" in listed
