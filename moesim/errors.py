@@ -13,6 +13,10 @@ class Infeasible(InputError):
     """A valid scenario that cannot run at one point, such as a budget too small for the shared weights."""
 
 
+class OnlyDrops(InputError):
+    """A real model cannot run a substitute for an expert, or a quantised copy of one. It can only go without."""
+
+
 class Taken(InputError):
     """An output's name is not free: it is the user's, holds earlier results, or is being written."""
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +8,8 @@ from simulating import BY_HAND, random_ids
 
 import moesim
 from moesim.engine.outcome import COLUMNS
-from moesim.plan.scenario import planning, search
+from moesim.errors import OnlyDrops
+from moesim.plan.scenario import planning, search, space
 from moesim.plan.scenario.space import MEMORY, Deployment, Space
 from moesim.policies.registry import DEFAULTS, find, names
 from moesim.study.record import Record
@@ -145,8 +148,8 @@ def test_the_search_follows_a_better_policy_down_to_less_memory(monkeypatch):
         least = 3 if deployment.settings.get("cache") == "lfu" else 9
         return search.Trial(deployment, tpot_p99=1 if slots == 10 else 2 if slots >= least else 4, memory=slots)
 
-    space = Space([Deployment.of({}), Deployment.of({"cache": "lfu"})], {MEMORY: [None, *range(1, 10)]}, [])
-    assert search.Search(space, search.Goal(tpot_p99=3), lambda each: list(map(trial, each))).run().memory == 3
+    both = Space([Deployment.of({}), Deployment.of({"cache": "lfu"})], {MEMORY: [None, *range(1, 10)]}, [])
+    assert search.Search(both, search.Goal(tpot_p99=3), lambda each: list(map(trial, each))).run().memory == 3
 
 
 def test_it_finds_the_replicas_that_keep_every_token_in_its_node(plan):
@@ -162,3 +165,32 @@ def test_a_quality_limit_with_no_model_is_refused_before_the_search(plan):
     pytest.importorskip("torch")
     outcome, folder = plan("--quality-loss", "1%")
     assert outcome.code == 2 and "Add --model" in outcome.err and not folder.exists()
+
+
+@pytest.mark.parametrize("quantises", [True, False])
+def test_a_quality_limit_lets_in_what_the_real_model_can_run(plan, monkeypatch, quantises):
+    pytest.importorskip("torch")
+    monkeypatch.setattr("moesim.plan.scenario.space.names", lambda kind: [DEFAULTS[kind]])
+    monkeypatch.setattr(space, "_LOSSY", space._LOSSY[3:5])  # the largest budget, and the copies
+    measure = planning.Planner._with_quality
+
+    def refusing(self, deployments, tuning):
+        if any(each.settings.get("miss") for each in deployments):
+            raise OnlyDrops("no copies")
+        return measure(self, deployments, tuning)
+
+    if not quantises:
+        monkeypatch.setattr(planning.Planner, "_with_quality", refusing)
+    root = Path(__file__).parents[2]
+    sections = {
+        "trace": str(root / "traces" / "bayes-token.safetensors"),
+        "model": None,
+        "profile": None,
+        "costs": {"shared": "1 us", "expert": "1 us"},
+        "budget": {"experts": "25%"},
+        "workload": {"requests": 2},
+    }
+    model = root / "checkpoints" / "bayes-token.safetensors"
+    outcome, _ = plan("--quality-loss", "5%", "--model", model, "--no-report", **sections)
+    assert outcome.code == 0, outcome.err
+    assert "perplexity" in outcome.out and ("low-precision" in outcome.out) == quantises

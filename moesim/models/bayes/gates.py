@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from moesim.errors import InputError
+from moesim.errors import OnlyDrops
 from moesim.models.bayes.access import access_probabilities
 from moesim.models.bayes.layer import SparseMoE
 from moesim.models.bayes.router import BayesianRouter
@@ -55,7 +55,7 @@ class Gates:
         kept, runs = ids[:, :, None] == routing.ids[:, None], ids != NO_EXPERT
         chosen, total = scores.gather(1, routing.ids), own.sum(1, keepdim=True)
         if (runs & ~kept.any(2)).any() and not torch.allclose(shares(own), shares(chosen), atol=_ROUNDING):
-            raise InputError(
+            raise OnlyDrops(
                 f"{type(self.routers[layer]).__name__} does not weigh experts by their scores, so there is no weight "
                 "for one that it did not choose. Measure only policies that drop or quantise experts."
             )
@@ -85,7 +85,7 @@ class Gates:
         while self._owed:
             bits, rows, ids, weights = self._owed.pop()
             if len(args) < 3 and not isinstance(runner, SparseMoE):
-                raise InputError(
+                raise OnlyDrops(
                     f"{type(runner).__name__} is not told which experts to run, so a quantised copy cannot stand in "
                     "for one. Leave out the policies with `miss: low-precision`."
                 )

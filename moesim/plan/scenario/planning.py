@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from moesim.errors import InputError
+from moesim.errors import InputError, OnlyDrops
 from moesim.folder import Folder
 from moesim.plan.scenario.search import Goal, Quality, Search, Trial, front
-from moesim.plan.scenario.space import MEMORY, Deployment, Space, space_of
+from moesim.plan.scenario.space import MEMORY, Deployment, Space, only_drops, space_of
 from moesim.scenario import Comparison, load_scenario
 from moesim.scenario.origin import portable
 from moesim.study import startup
@@ -68,7 +68,11 @@ class Planner:
         space = replace(space, starts=[each for each in space.starts if each not in lossy] or [Deployment.of({})])
         search = self._search(space, goal, min((gpu.memory for gpu in first.hardware.gpu), default=inf))
         if goal.quality_loss:
-            self._try_lossy(search, [*(each.settings for each in lossy), *space.lossy])
+            listed = [each.settings for each in lossy]
+            try:
+                self._try_lossy(search, [*listed, *space.lossy])
+            except OnlyDrops:
+                self._try_lossy(search, [*listed, *filter(only_drops, space.lossy)])
         elif lossy:
             notes.append("Lossy policies were left out. Allow them with --quality-loss.")
         if not goal.meets(best := search.best):

@@ -22,7 +22,8 @@ _OPTIONS: dict[tuple[str, str], list[dict[str, Any]]] = {  # tried beside each p
     ("prefetch", "coverage"): [{"delta": 0.3}],
 }
 _LOSSY = [
-    *({"routing": {"name": "posterior", "budget": budget}} for budget in (0.005, 0.015, 0.04)),
+    *({"routing": {"name": "posterior", "budget": budget}} for budget in (0.0015, 0.005, 0.015, 0.04)),
+    {"miss": {"name": "low-precision", "bits": 5, "full": 0, "skip": 1}, "prefetch": "none"},
     *({"routing": {"name": "cache-prior", "strength": strength}} for strength in (0.05, 0.15)),
 ]
 _LOSSY_BETWEEN_NODES = [{"routing": {"name": "posterior", "internode": share}} for share in (0.9, 0.7, 0.5)]
@@ -111,6 +112,11 @@ def space_of(comparison: Comparison, listed_only: bool, splits_memory: bool) -> 
     starts += [Deployment.of(each) for each in _STARTS if all(each[kind] in axes.get(kind, ()) for kind in each)]
     lossy = _LOSSY + _LOSSY_BETWEEN_NODES * (scenario.hardware.nodes > 1)
     return Space(list(dict.fromkeys(starts)), axes, lossy)
+
+
+def only_drops(change: dict[str, Any]) -> bool:
+    """Whether one of a Space's `lossy` changes puts nothing in an expert's place."""
+    return change.get("routing", {}).get("name") == "posterior"
 
 
 def _listed(comparison: Comparison) -> Iterator[Deployment]:
