@@ -23,6 +23,8 @@ from moesim.trace.torch_files import is_torch_file
 
 T = TypeVar("T")
 _SYNTHETIC_IDS = 12_000_000  # by default a synthetic trace has no more than this, and is reused past it
+# By a trace's digest and experts. A fit takes many seconds, and workers that are forked later inherit these.
+_statistics: dict[tuple[str, int], Any] = {}
 
 
 class Inputs:
@@ -88,7 +90,7 @@ class Inputs:
     def _trace(self, scenario: Scenario, seed: int) -> Trace:
         if scenario.trace.file:
             return self._fitted(scenario.trace.file, scenario.model)
-        from moesim.trace.fit import MIN_TOKENS  # these are slow to load
+        from moesim.trace.fit import MIN_TOKENS, fit  # these are slow to load
         from moesim.trace.synth import synthesise
 
         model, source = scenario.model, scenario.trace.synthetic.like
@@ -100,6 +102,10 @@ class Inputs:
                 like = loads(like.ids, like.experts)
         else:
             like = self.read(_read_routing, source) if source else None
+        if source and isinstance(like, Trace):
+            if (key := (self.digests[source], like.experts)) not in _statistics:
+                _statistics[key] = fit(like)
+            like = _statistics[key]
         shape = (model.layers, model.experts, model.top_k, *_synthetic_size(scenario), seed)
         router: dict[str, Any] = model.router | {"locality": scenario.trace.synthetic.locality}
         return self._once((*shape, *router.values(), source), lambda: synthesise(*shape, like=like, **router))

@@ -11,6 +11,8 @@ import pytest
 
 import moesim
 from moesim.engine import Fleet
+from moesim.trace import save_trace
+from moesim.trace.synth import statistics_of, synthesise
 
 TWO = "policies: {lru: {}, belady: {cache: belady}}\nsweep: {budget.experts: [0, 2]}\n"
 PLUGIN = '''
@@ -169,3 +171,12 @@ def test_synthetic_routing_differs_between_gpus_and_repeats_with_its_seed():
 def test_a_plugin_that_no_label_uses_is_pointed_out(cli, scenario, tmp_path):
     (plugin := tmp_path / "mine.py").write_text(PLUGIN)
     assert "No label" in cli("run", scenario(), "--plugin", plugin, "--no-report", "--out", tmp_path / "out").out
+
+
+def test_a_trace_is_fitted_once_for_all_seeds(tmp_path, monkeypatch):
+    fitted = []
+    monkeypatch.setattr("moesim.trace.fit.fit", lambda trace: fitted.append(trace) or statistics_of(None, 2, 4, 1))
+    save_trace(synthesise(2, 4, 1, 3, 5, 41, seed=41), like := tmp_path / "like.safetensors")
+    model = {"layers": 2, "experts": 4, "top_k": 1, "expert_size": "1 MB"}
+    moesim.run({"model": model, "costs": {"shared": "1 ms"}, "trace": {"like": str(like)}, "seeds": 3})
+    assert len(fitted) == 1
