@@ -21,12 +21,14 @@ _OPTIONS: dict[tuple[str, str], list[dict[str, Any]]] = {  # tried beside each p
     ("prefetch", "next-gate"): [{"chunks": 4}, {"distance": 2}],
     ("prefetch", "coverage"): [{"delta": 0.3}],
 }
-_LOSSY = [
+_LOSSY: list[dict[str, Any]] = [
     *({"routing": {"name": "posterior", "budget": budget}} for budget in (0.0015, 0.005, 0.015, 0.04)),
     {"miss": {"name": "low-precision", "bits": 5, "full": 0, "skip": 1}, "prefetch": "none"},
     *({"routing": {"name": "cache-prior", "strength": strength}} for strength in (0.05, 0.15)),
 ]
-_LOSSY_BETWEEN_NODES = [{"routing": {"name": "posterior", "internode": share}} for share in (0.9, 0.7, 0.5)]
+_LOSSY_BETWEEN_NODES: list[dict[str, Any]] = [
+    {"routing": {"name": "posterior", "internode": share}} for share in (0.9, 0.7, 0.5)
+]
 _STARTS: list[dict[str, Any]] = [  # choices that pay only together
     {"cache": "posterior", "prefetch": "posterior"},
     {"cache": "static", "miss": "cpu"},
