@@ -4,14 +4,14 @@ The estimate is the slowest unit's expert time plus the busiest port's link time
 16-norm, so that a swap which helps the second slowest counts too.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from moesim.compiled import allocating
+from moesim.compiled import allocating, reordered
 
 _NORM = 16
+_GAIN = 1e-9  # the least that counts. Rounding, which differs between CPUs, must not decide a tie
 
 
 class Prices(NamedTuple):
@@ -66,7 +66,7 @@ def _search(
                 crossings = _crossings(visits[port[unit]], crosses[gone], crosses[come], most)
                 full[port[unit]] = (crossing * crossings) ** _NORM
         changed = slow.sum() ** (1 / _NORM) + full.sum() ** (1 / _NORM)
-        if not crowding and changed >= estimate:
+        if not crowding and changed >= estimate * (1 - _GAIN):
             slow[here], slow[there], full[port[here]], full[port[there]] = before
             continue
         estimate, experts[first], experts[second] = changed, b, a
@@ -80,11 +80,11 @@ def _search(
                 company[division, zones[division, unit], come] += 1
 
 
-@partial(allocating, fastmath=True)
+@reordered
 def _slowness(busy: np.ndarray, gone: np.ndarray, come: np.ndarray) -> float:
     total = 0.0
     for batch in range(len(busy)):
-        total += np.float64(busy[batch] - gone[batch] + come[batch]) ** _NORM
+        total += (np.float64(busy[batch]) - gone[batch] + come[batch]) ** _NORM
     return total / len(busy)
 
 
