@@ -12,6 +12,7 @@ from moesim.errors import OnlyDrops
 from moesim.plan.scenario import planning, search, space
 from moesim.plan.scenario.space import MEMORY, Deployment, Space
 from moesim.policies.registry import DEFAULTS, find, names
+from moesim.scenario import load_scenario
 from moesim.study.record import Record
 
 POLICIES = {name: {"cache": name} for name in ("none", "lru", "layer-lru", "lfu", "static")}
@@ -194,3 +195,18 @@ def test_a_quality_limit_lets_in_what_the_real_model_can_run(plan, monkeypatch, 
     outcome, _ = plan("--quality-loss", "5%", "--model", model, "--no-report", **sections)
     assert outcome.code == 0, outcome.err
     assert "perplexity" in outcome.out and ("low-precision" in outcome.out) == quantises
+
+
+def test_the_least_lossy_changes_tried_over_nodes_keep_to_their_budget():
+    scenario = {
+        "trace": str(Path(__file__).parents[2] / "traces" / "bayes-token.safetensors"),
+        "costs": {"shared": "1 us", "expert": "1 us"},
+        "hardware": {"nodes": 2, "gpus": 1, "network": "ib-400", "pcie": "pcie4-x16"},
+        "budget": {"experts": "15%"},
+        "workload": {"requests": 8},
+    }
+    changes = space.space_of(load_scenario(scenario), listed_only=False, splits_memory=False).lossy
+    budgeted = {str(each["routing"]["budget"]): each for each in changes if "budget" in each.get("routing", {})}
+    table = moesim.run(scenario | {"policies": budgeted})
+    assert len(table) > 1 and table.weight_changed.max() > 0
+    assert (table.weight_changed <= 1.5 * table.policy.astype(float)).all()

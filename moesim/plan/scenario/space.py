@@ -112,7 +112,10 @@ def space_of(comparison: Comparison, listed_only: bool, splits_memory: bool) -> 
         gpus = scenario.hardware.count
         axes[MEMORY] = [None, *(f"{float(level[:-1]) / gpus:g}%" for level in MEMORY_LEVELS)]
     starts += [Deployment.of(each) for each in _STARTS if all(each[kind] in axes.get(kind, ()) for kind in each)]
-    lossy = _LOSSY + _LOSSY_BETWEEN_NODES * (scenario.hardware.nodes > 1)
+    lossy = _LOSSY
+    if scenario.hardware.nodes > 1:  # a budget does not limit the drops between nodes, so those are tried apart
+        lossy = [{"routing": each["routing"] | {"internode": 1}} if only_drops(each) else each for each in lossy]
+        lossy += _LOSSY_BETWEEN_NODES
     return Space(list(dict.fromkeys(starts)), axes, lossy)
 
 
